@@ -14,6 +14,7 @@ import torch
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from .errors import InputError
+from .kernels import inference_autocast
 from .layout import Layout, cut_chunks
 from .loading import HUB_OPTIONS, load_tokenizer, quiet_transformers
 from .runner import first_position, is_bert_shaped
@@ -75,6 +76,7 @@ class ChunkedModel(PreTrainedModel):
         self.tokenizer: Any = None
         self.recompute_layers = False
         self.revision: str | None = None  # the Hub commit that it was loaded from
+        self.precision = "fp32"  # of inference; `retrieval.with_precision` makes a copy with another
         self.tuning: Any = None  # set by `trainers.tune` while only a part of the model is trained
 
     @property
@@ -97,7 +99,10 @@ class ChunkedModel(PreTrainedModel):
         return 1.0
 
     def batch_losses(self, vectors: torch.Tensor, labels: Batch) -> Iterator[tuple[str, torch.Tensor]]:
-        """Named parts of the losses over the rows of all processes. They may use `batch_parameters` alone."""
+        """Named parts of the losses over the rows of all processes. They may use `batch_parameters` alone.
+
+        `labels` stay on the host, so that indices can be worked out from them without waiting for the device.
+        """
         return iter(())
 
     def batch_parameters(self) -> list[torch.nn.Parameter]:
@@ -124,9 +129,9 @@ class ChunkedModel(PreTrainedModel):
 
     def _block_padding(self) -> int:
         """The padding, in tokens, that costs about as much as running one more block."""
-        if self.device.type != "cpu":
-            return 4096
         config = self.encoder.config
+        if self.device.type != "cpu":
+            return max(512, 2**29 // config.hidden_size**2) * (1 if is_bert_shaped(config) else 4)
         return max(16, 2**21 // config.hidden_size**2) if is_bert_shaped(config) else 256
 
     def _inference_tokens(self) -> int:
@@ -135,20 +140,24 @@ class ChunkedModel(PreTrainedModel):
 
     @contextmanager
     def inferring(self) -> Iterator[None]:
-        modes = {module: module.training for module in self.modules()}
-        self.eval()
+        training = [module for module in self.modules() if module.training]
+        for module in training:
+            module.training = False
         try:
-            with torch.no_grad():
+            with torch.no_grad(), inference_autocast(self.device, self.precision):
                 yield
         finally:
-            for module, training in modes.items():
-                module.training = training
+            for module in training:
+                module.training = True
 
     def graph_bytes_per_token(self, width: int) -> int:
         """An upper estimate of what the encoder's graph holds per token, in rows of `width` tokens."""
         config = self.encoder.config
         inner = getattr(config, "intermediate_size", 4 * config.hidden_size)
-        layer = 4 * (9 * config.hidden_size + 2 * inner) + 9 * config.num_attention_heads * width
+        is_halved = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+        layer = 30 * config.hidden_size + 4 * inner if is_halved else 36 * config.hidden_size + 8 * inner
+        if self.device.type != "cuda" or not is_bert_shaped(config):  # CUDA's fused attention keeps no scores
+            layer += 9 * config.num_attention_heads * width
         if not is_bert_shaped(config):
             layer *= 2
         if self.recompute_layers:
@@ -168,7 +177,7 @@ class ChunkedModel(PreTrainedModel):
                 terms[name] = terms[name] + total / counts[name]
         vectors = in_batch_order(parts, layouts)
         if self.batch_label_names and all(name in batch for name in self.batch_label_names):
-            labels = {name: batch[name].to(self.device) for name in self.batch_label_names}
+            labels = {name: batch[name] for name in self.batch_label_names}
             for name, part in self.batch_losses(vectors, labels):
                 terms[name] = terms.get(name, 0) + part
         if terms:

@@ -13,6 +13,12 @@ import numpy as np
 import torch
 
 
+def send(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy from the host without waiting for the device, which on a GPU takes pinned memory."""
+    tensor = torch.as_tensor(values)
+    return (tensor.contiguous().pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
 class Block(NamedTuple):
     rows: int
     width: int
@@ -72,7 +78,7 @@ class Layout:
         return np.arange(self.size) - np.repeat(self.starts, self.widths)
 
     def tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(self.device, non_blocking=True)
+        return send(array, self.device)
 
     def pack(self, padded: torch.Tensor) -> np.ndarray:
         """This chunk's entries of a (batch, length, ...) host tensor, in flat order."""

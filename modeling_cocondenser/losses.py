@@ -8,10 +8,16 @@ from torch import nn
 from torch.nn import functional
 
 from .kernels import product, weight_gradient
+from .layout import send
 
 IGNORED = -100
 NO_KEY = -1
 SCORES_PER_BLOCK = 2**21
+
+
+def block_scale(tensor: torch.Tensor) -> int:
+    """A CPU wants blocks that fit its cache, and a GPU few of them."""
+    return 1 if tensor.device.type == "cpu" else 16
 
 
 def inner_products(anchors: torch.Tensor, candidates: torch.Tensor) -> torch.Tensor:
@@ -33,10 +39,13 @@ def contrastive_losses(
 
     `anchors` and `candidates` index the rows of `vectors`, and `targets` indexes `candidates`. A candidate
     whose key is among an anchor's `relevant_keys` (rows, any number) is no negative for that anchor.
-    Each part has a graph of its own, so it can be differentiated and freed before the next is made.
+    All but `vectors` are on the host. Each part has a graph of its own, so it can be differentiated and
+    freed before the next is made.
     """
-    candidate_keys = keys[candidates]
-    block_size = max(1, SCORES_PER_BLOCK // (len(candidates) * numbers_per_score))
+    anchors, candidates, targets, candidate_keys, relevant_keys = (
+        send(indices, vectors.device) for indices in (anchors, candidates, targets, keys[candidates], relevant_keys)
+    )
+    block_size = max(1, block_scale(vectors) * SCORES_PER_BLOCK // (len(candidates) * numbers_per_score))
     for rows, columns in zip(anchors.split(block_size), targets.split(block_size), strict=True):
         relevant = relevant_keys[rows].sort(dim=1).values
         nearest = torch.searchsorted(relevant, candidate_keys.expand(len(rows), -1).contiguous())
@@ -104,7 +113,9 @@ class _VocabularyLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return *(None if gradient is None else gradient * scale for gradient in ctx.saved_tensors), None
+        # In place unless the graph is to be used again: a vocabulary-sized copy costs as much as a product.
+        times = torch.mul if torch._C._autograd._get_current_graph_task_keep_graph() else torch.Tensor.mul_
+        return *(None if gradient is None else times(gradient, scale) for gradient in ctx.saved_tensors), None
 
 
 def vocabulary_loss(hidden: torch.Tensor, decoder: nn.Linear, labels: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 from .embedder_files import write_refusal
-from .layout import Layout
+from .layout import Layout, send
 from .modeling_retriever import RetrieverOutput, scoring_vectors
 from .modeling_towers import TowerConfig, TowerRetriever
 from .text import Side, pad_rows
@@ -126,7 +126,7 @@ class AdaptedRetriever(TowerRetriever):
     def add_terms(self, pooled: torch.Tensor, rows: Sequence[Any], side: Side) -> torch.Tensor:
         """The vectors of rows of token ids, from what the encoder made of their `encoder_rows`."""
         padded = pad_rows(rows, self.text.pad_id)
-        ids, mask = (padded[name].to(self.device) for name in ("input_ids", "attention_mask"))
+        ids, mask = (send(padded[name], self.device) for name in ("input_ids", "attention_mask"))
         return self._with_terms(pooled.to(self.device), ids, mask, side)
 
     def _encoder_input(self, ids: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

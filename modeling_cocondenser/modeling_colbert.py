@@ -14,6 +14,7 @@ from .base import Batch, Encoded
 from .errors import InputError
 from .kernels import linear, product
 from .layout import Layout
+from .losses import block_scale
 from .ranking import Window, full_precision, side_of
 from .text import Side
 from .towers import Ranker, SidesConfig
@@ -121,12 +122,13 @@ class _MaxSim(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, queries: torch.Tensor, passages: torch.Tensor) -> torch.Tensor:
         tokens, width = queries.flatten(0, 1).contiguous(), passages.shape[1]
-        step, found = max(1, SIMILARITIES_AT_ONCE // (len(tokens) * width)), []
+        step, found = max(1, block_scale(tokens) * SIMILARITIES_AT_ONCE // (len(tokens) * width)), []
         for part in passages.split(step):
             similarities = product(tokens, part.flatten(0, 1), _absence(part).flatten())
             found.append(similarities.unflatten(1, (-1, width)).max(dim=2))
         places = torch.cat([best.indices for best in found], dim=1).int()
-        ctx.save_for_backward(queries, passages, places + width * torch.arange(len(passages)).to(places))
+        firsts = width * torch.arange(len(passages), dtype=places.dtype, device=places.device)
+        ctx.save_for_backward(queries, passages, places + firsts)
         return torch.cat([best.values for best in found], dim=1).unflatten(0, queries.shape[:2]).sum(dim=1)
 
     @staticmethod

@@ -51,7 +51,7 @@ class CoCondenserForPretraining(CondenserForPretraining):
     batch_label_names = ("keys",)
 
     def batch_losses(self, vectors: torch.Tensor, labels: Batch) -> Iterator[tuple[str, torch.Tensor]]:
-        spans, keys = torch.arange(len(vectors), device=vectors.device), labels["keys"]
+        spans, keys = torch.arange(len(vectors)), labels["keys"]
         partners = spans ^ 1
         # A span's own key is relevant to it, which leaves itself and copies of its document out of its negatives.
         parts = contrastive_losses(vectors, spans, spans, partners, keys, keys[:, None], self.settings.temperature)

@@ -130,7 +130,7 @@ class MonoBertRanker(Ranker):
         return Encoded(full_precision(self.head(self.states(batch, layout, layout.starts))))
 
     def _own_scores(self, vectors: torch.Tensor, labels: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        return torch.arange(len(vectors), device=vectors.device), labels["is_positive"], vectors[:, 0]
+        return torch.arange(len(vectors)), labels["is_positive"], vectors[:, 0]
 
     def _score(self, queries: list[str], passages: list[tuple[str, str]], owners: list[int]) -> torch.Tensor:
         scores = []

@@ -38,6 +38,8 @@ from .text import Side, TextFormat, Tokens, pad_rows
 
 logger = logging.getLogger(__name__)
 
+CHUNKS_PER_READ = 16  # reading vectors waits for the device
+
 
 @dataclass
 class RetrieverOutput(ModelOutput):
@@ -82,11 +84,16 @@ class TextEncoder:
         lengths = np.fromiter(map(len, ids), dtype=np.int64, count=len(ids))
         device, padding = self.device, self._block_padding()
         with self.inferring(), tqdm(total=len(ids), desc="Encoding", unit="text", disable=not progress) as bar:
-            for rows in cut_chunks(np.arange(len(ids))[:, None], lengths, self._inference_tokens()):
-                layout = Layout(np.arange(len(rows)), lengths[rows], padding, device)
-                padded = pad_rows([ids[row] for row in rows], self.text.pad_id)["input_ids"]
-                vectors[rows[layout.rows]] = self.pool_chunk(layout.pack(padded), layout, side).float().cpu()
-                bar.update(len(rows))
+            chunks = cut_chunks(np.arange(len(ids))[:, None], lengths, self._inference_tokens())
+            for start in range(0, len(chunks), CHUNKS_PER_READ):
+                places, parts = [], []
+                for rows in chunks[start : start + CHUNKS_PER_READ]:
+                    layout = Layout(np.arange(len(rows)), lengths[rows], padding, device)
+                    padded = pad_rows([ids[row] for row in rows], self.text.pad_id)["input_ids"]
+                    parts.append(self.pool_chunk(layout.pack(padded), layout, side))
+                    places.append(rows[layout.rows])
+                    bar.update(len(rows))
+                vectors[np.concatenate(places)] = torch.cat(parts).float().cpu()
         unit = self.settings.unit_scores if normalize is None else normalize
         return functional.normalize(vectors, out=vectors) if unit else vectors
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from .base import Batch, ChunkedModel, bare_config, in_batch_order
-from .layout import Layout
+from .layout import Layout, send
 from .losses import contrastive_losses, distillation_loss, group_contrastive_loss, inner_products, triplet_loss
 from .text import Side, listed, pad_rows
 
@@ -102,9 +102,9 @@ class RankingModel(ChunkedModel):
     def _join_windows(self, vectors: torch.Tensor, labels: Batch) -> torch.Tensor:
         if not self.has_windows:
             return vectors
-        opens, weights = labels["opens_text"], labels["window_weights"].to(vectors)
+        opens, weights = labels["opens_text"], send(labels["window_weights"].to(vectors.dtype), vectors.device)
         joined = vectors.new_zeros(int(opens.sum()), vectors.shape[1])
-        return joined.index_add(0, opens.cumsum(dim=0).to(vectors.device) - 1, vectors * weights[:, None])
+        return joined.index_add(0, send(opens.cumsum(dim=0) - 1, vectors.device), vectors * weights[:, None])
 
     def batch_losses(self, vectors: torch.Tensor, labels: Batch) -> Iterator[tuple[str, torch.Tensor]]:
         vectors, settings = self._join_windows(vectors, labels), self.settings
@@ -118,12 +118,13 @@ class RankingModel(ChunkedModel):
             yield "triplet_loss", triplet_loss(scores)
             return
         if settings.loss == "distill":
-            yield "distillation_loss", distillation_loss(scores, _by_query(labels["teacher_scores"][passages], opens))
+            taught = send(_by_query(labels["teacher_scores"][passages], opens), scores.device)
+            yield "distillation_loss", distillation_loss(scores, taught)
         if not self.is_bi_encoder:
             yield "contrastive_loss", group_contrastive_loss(scores)
             return
         queries, passages = labels["is_query"].nonzero()[:, 0], (~labels["is_query"]).nonzero()[:, 0]
-        positives = queries - torch.arange(len(queries), device=queries.device)  # counted among the passages
+        positives = queries - torch.arange(len(queries))  # counted among the passages
         keys, scoring = (labels["keys"], labels["relevant_keys"]), (self.all_scores, self.numbers_per_score)
         for part in contrastive_losses(vectors, queries, passages, positives, *keys, settings.temperature, *scoring):
             yield "contrastive_loss", part
@@ -133,7 +134,8 @@ class RankingModel(ChunkedModel):
         is_query = labels["is_query"]
         passages = (~is_query).nonzero()[:, 0]
         queries = is_query.nonzero()[:, 0][is_query.cumsum(dim=0)[passages] - 1]
-        return passages, is_query[passages - 1], self.paired_scores(vectors[queries], vectors[passages])
+        pairs = (vectors[send(rows, vectors.device)] for rows in (queries, passages))
+        return passages, is_query[passages - 1], self.paired_scores(*pairs)
 
     def _infer(self, texts: Sequence[Sequence[Window]], is_query: bool = False) -> torch.Tensor:
         batch = self._assemble(texts, is_query)
@@ -172,5 +174,6 @@ class RankingModel(ChunkedModel):
 def _by_query(values: torch.Tensor, opens: torch.Tensor) -> torch.Tensor:
     """(queries, most passages), with -inf after a query's last passage."""
     rows = opens.cumsum(dim=0) - 1
-    columns = torch.arange(len(values), device=values.device) - opens.nonzero()[:, 0][rows]
-    return values.new_full((int(rows[-1]) + 1, int(columns.max()) + 1), -torch.inf).index_put((rows, columns), values)
+    columns = torch.arange(len(values)) - opens.nonzero()[:, 0][rows]
+    table = values.new_full((int(rows[-1]) + 1, int(columns.max()) + 1), -torch.inf)
+    return table.index_put((send(rows, values.device), send(columns, values.device)), values)

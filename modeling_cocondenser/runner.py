@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from .kernels import attention, dropout, linear
+from .kernels import add_and_normalise, attention, dropout, linear, shared_input
 from .layout import Layout, Reads, Rectangle
 
 BERT_SHAPED = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
@@ -83,7 +83,8 @@ def run_layer(
     residual = hidden if query_stream is None else query_stream
     if reads:
         residual = residual.index_select(0, reads.positions)
-    queries = linear(parts.query, residual)
+    content = shared_input(hidden)
+    queries = linear(parts.query, content if residual is hidden else residual)
     if reads:
         queries = queries.index_select(0, reads.sources)
 
@@ -94,7 +95,7 @@ def run_layer(
         masks = [None if block.is_token is None else block.is_token[:, None, None] for block in layout.blocks]
     else:
         masks = [block[:, None, :, : block.shape[1]] for block in layout.split(visible)]
-    keys, values = by_head(linear(parts.key, hidden)), by_head(linear(parts.value, hidden))
+    keys, values = by_head(linear(parts.key, content)), by_head(linear(parts.value, content))
     if prefix is not None:
         is_projected = prefix.shape[1] != hidden.shape[1]
         leading = prefix.chunk(2, dim=1) if is_projected else (parts.key(prefix), parts.value(prefix))
@@ -108,9 +109,9 @@ def run_layer(
     if reads:
         context = context.index_select(0, reads.slots)
 
-    mixed = parts.mix_norm(residual + dropout(linear(parts.mix, context), _rate(parts.mix_dropout)))
+    mixed = add_and_normalise(parts.mix_norm, residual, linear(parts.mix, context), _rate(parts.mix_dropout))
     output = linear(parts.contract, parts.activation(linear(parts.expand, mixed)))
-    return parts.output_norm(mixed + dropout(output, _rate(parts.output_dropout)))
+    return add_and_normalise(parts.output_norm, mixed, output, _rate(parts.output_dropout))
 
 
 def _lead_with(rows: torch.Tensor, block: torch.Tensor) -> torch.Tensor:

@@ -277,7 +277,7 @@ def test_accumulation_is_not_taken_for_a_larger_batch(tiny_backbone, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "option", [{"fsdp": True}, {"deepspeed": "zero.json"}, {"torch_compile": True}, {"fp16": True}]
+    "option", [{"fsdp": True}, {"deepspeed": "zero.json"}, {"torch_compile_mode": "reduce-overhead"}, {"fp16": True}]
 )
 def test_what_cannot_be_served_exactly_is_refused(tiny_backbone, tmp_path, option):
     with pytest.raises(InputError, match=next(iter(option))):

@@ -10,6 +10,8 @@ from transformers import TrainingArguments
 from ..model_cards import check_license
 from ..model_cards.publishing import MAIN, check_destination
 from ..modeling_cocondenser.errors import InputError
+from ..modeling_cocondenser.kernels import gpu_has_bf16
+from .feeding import spare_workers
 
 REPLICATED = ("NO", "MULTI_CPU", "MULTI_GPU")
 UNSUPPORTED = {
@@ -17,7 +19,7 @@ UNSUPPORTED = {
     "deepspeed": "the gradient cache needs whole weights on each process",
     "parallelism_config": "the gradient cache needs whole weights on each process",
     "auto_find_batch_size": "any batch size fits, because the gradient cache cuts it into chunks",
-    "torch_compile": "chunks change shape at every step",
+    "torch_compile_mode": "chunks change shape at every step, which rules out CUDA graphs and tuning by shape",
     "use_liger_kernel": "layers are run through their stock submodules",
     "neftune_noise_alpha": "the objectives do not add noise to embeddings",
     "label_smoothing_factor": "the objectives do not smooth their labels",
@@ -53,6 +55,10 @@ class CachedTrainingArguments(TrainingArguments):
     data_name: str | None = field(default=None, metadata={"help": "The training data's name, for the card."})
     data_terms: str | None = field(default=None, metadata={"help": "The training data's terms of use, for the card."})
 
+    bf16: bool | None = field(default=None, metadata={"help": "Mixed precision. Default: on GPUs that have bf16."})
+    dataloader_num_workers: int | None = field(
+        default=None, metadata={"help": "Processes that prepare batches ahead. Default: up to 4 on a GPU, else none."}
+    )
     logging_steps: float = 10
     logging_first_step: bool = True
     save_total_limit: int | None = 2
@@ -60,6 +66,11 @@ class CachedTrainingArguments(TrainingArguments):
     def __post_init__(self) -> None:
         # Without this, a launcher's CPU processes would each train alone.
         self.use_cpu: bool = self.use_cpu or not torch.accelerator.is_available()
+        if self.bf16 is None:
+            wants_fp16 = self.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION") == "fp16"
+            self.bf16 = not self.use_cpu and not wants_fp16 and gpu_has_bf16()
+        if self.dataloader_num_workers is None:
+            self.dataloader_num_workers = 0 if self.use_cpu else spare_workers()
         refuse_unsupported(self)
         for name in ("batch_size", "max_minutes", "save_minutes", "chunk_tokens", "learning_rate", "num_train_epochs"):
             if (value := getattr(self, name)) is not None and not value > 0:
@@ -79,6 +90,8 @@ def refuse_unsupported(args: TrainingArguments) -> None:
     for name, reason in UNSUPPORTED.items():
         if getattr(args, name, None):
             raise InputError(f"{name} is not supported: {reason}.")
+    if args.torch_compile_backend not in (None, "inductor"):
+        raise InputError(f"torch_compile_backend={args.torch_compile_backend} is not supported; leave it out.")
     if args.push_to_hub:
         if not args.hub_model_id:
             raise InputError("--push-to-hub needs --hub-model-id OWNER/NAME.")

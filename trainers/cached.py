@@ -1,21 +1,22 @@
 """The training step shared by every objective: the gradient cache inside `transformers.Trainer`."""
 
+import gc
 import logging
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import count, islice
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from transformers import TrainingArguments
 
 from ..corpora.sampling import BatchPlan, TrainingData
 from ..modeling_cocondenser.base import Batch
 from ..modeling_cocondenser.errors import InputError
-from .gradient_cache import GradientCache
+from .feeding import Feed, NumberedBatches
+from .gradient_cache import GradientCache, MemoryExhausted
 from .resumable import ResumableTrainer, own_arguments
 from .schedule import NO_STEP_LIMIT
 
@@ -23,34 +24,6 @@ logger = logging.getLogger(__name__)
 
 NONFINITE_PATIENCE = 5  # updates in a row
 EVALUATION_BATCH = 32
-
-
-@dataclass
-class NumberedBatches(IterableDataset):
-    data: TrainingData
-    plan: BatchPlan
-    first: int = 0
-
-    def __iter__(self) -> Iterator[Batch]:
-        worker = get_worker_info()
-        numbers = count(self.first + worker.id, worker.num_workers) if worker else count(self.first)
-        return self.data.batches(self.plan, numbers)
-
-
-@dataclass
-class _Loader:
-    """Starts at the trainer's step, which is known only once a checkpoint has been read."""
-
-    trainer: "CachedTrainer"
-
-    def __iter__(self) -> Iterator[Batch]:
-        trainer, plan = self.trainer, self.trainer.plan
-        batches = NumberedBatches(trainer.data, plan, trainer.state.global_step * plan.accumulation)
-        workers = trainer.args.dataloader_num_workers if trainer.data.size else 0  # a stream has one reader
-        if not workers:
-            return iter(batches)
-        prefetch = trainer.args.dataloader_prefetch_factor
-        return iter(DataLoader(batches, batch_size=None, num_workers=workers, prefetch_factor=prefetch))
 
 
 class CachedTrainer(ResumableTrainer):
@@ -68,12 +41,14 @@ class CachedTrainer(ResumableTrainer):
             if data.size is None:
                 raise InputError("A stream has no length; give --max-steps or --max-minutes.")
             args.max_steps = math.ceil(args.num_train_epochs * self.plan.steps_per_epoch(data.size))
+        # Accelerate would compile `forward`, which the cache never calls.
+        self.compiles, args.torch_compile, args.torch_compile_backend = args.torch_compile, False, None
         super().__init__(model, args, train_dataset=NumberedBatches(data, self.plan), **kwargs)
-        self._update_terms: Counter[str] = Counter()
+        self._feed = Feed(self)
         self._unlogged: list[dict[str, float]] = []
 
     def get_train_dataloader(self) -> Any:
-        return _Loader(self)
+        return self._feed
 
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
         return min(self.plan.batch_size, self.data.size or self.plan.batch_size)
@@ -104,17 +79,22 @@ class CachedTrainer(ResumableTrainer):
         rates = {module: module.p for module in self.model.modules() if isinstance(module, torch.nn.Dropout)}
         for module in rates if self.args.dropout is not None else ():
             module.p = self.args.dropout
+        norms = [module for module in self.model.modules() if self.compiles and type(module) is torch.nn.LayerNorm]
+        for norm in norms:
+            vars(norm)["is_compiled"] = True
         try:
             return super().train(resume_from_checkpoint, **kwargs)
         finally:
+            self._feed.close()
+            for norm in norms:
+                del norm.is_compiled
             for module, rate in rates.items():
                 module.p = rate
             self._freeze_backbone(False)
 
     def _begin(self) -> None:
         super()._begin()
-        self._update_terms.clear()
-        self._passes = 0
+        self._passes: list[Batch] = []
         self.cache = GradientCache(
             self.model,
             self.schedule.state.chunk_tokens,
@@ -152,36 +132,63 @@ class CachedTrainer(ResumableTrainer):
         return [], None
 
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> torch.Tensor:
-        step, accumulation = self.state.global_step, self.plan.accumulation
-        if self._passes == 0:
-            self._step_started = self._clock()
-            self.model.train()
-            if hasattr(self.optimizer, "train"):
-                self.optimizer.train()
-        frozen = self.schedule.warms_heads(step)
+        """An update's passes run together, at its last one, so that all can be repeated in less memory."""
+        self._passes.append(inputs)
+        if len(self._passes) < self.plan.accumulation:
+            return torch.zeros((), device=self.args.device)
+        started, passes, self._passes = self._clock(), self._passes, []
+        self.model.train()
+        if hasattr(self.optimizer, "train"):
+            self.optimizer.train()
+        frozen = self.schedule.warms_heads(self.state.global_step)
         self._freeze_backbone(frozen)
         self.model.settings.new_parameters = self.schedule.state.new_parameters if frozen else []
+        while (terms := self._backward(passes, contrastive=not frozen)) is None:
+            self._use_less_memory()
+        return torch.full((), self._finish_update(terms, started), device=self.args.device)
 
+    def _backward(self, passes: list[Batch], contrastive: bool) -> dict[str, torch.Tensor] | None:
+        """This process's part of each loss term, or None if some process ran out of memory."""
         scaler = self.accelerator.scaler
+        terms: dict[str, torch.Tensor] = {}
         scale = 1.0 if scaler is None else scaler.scale(torch.ones((), device=self.args.device))
-        terms = self.cache.backward(inputs, (self.args.seed, step, self._passes), scale / accumulation, not frozen)
-        self._update_terms.update({name: term / accumulation for name, term in terms.items()})
-        self._passes = (self._passes + 1) % accumulation
-        return torch.tensor(0.0 if self._passes else self._finish_update(), device=self.args.device)
+        for number, batch in enumerate(passes):
+            seed = (self.args.seed, self.state.global_step, number)
+            try:
+                found = self.cache.backward(batch, seed, scale / len(passes), contrastive)
+            except MemoryExhausted:
+                return None
+            terms |= {name: terms.get(name, 0) + term / len(passes) for name, term in found.items()}
+        return terms
 
-    def _finish_update(self) -> float:
+    def _use_less_memory(self) -> None:
+        self.model.zero_grad()
+        gc.collect()
+        torch.cuda.empty_cache()
+        if not self.cache.shrink():
+            raise InputError(
+                f"The device runs out of memory even with chunks of {self.cache.chunk_tokens} tokens. "
+                "Free some, or use --gradient-checkpointing, a lower --max-length or a smaller model."
+            )
+        self.schedule.state.chunk_tokens = self.cache.chunk_tokens
+        if self.is_world_process_zero():
+            sizes = (self.cache.memory_bytes / 2**30, self.cache.chunk_tokens)
+            logger.warning("Out of memory; repeating the step with %.1f GB of graphs and chunks of %d tokens.", *sizes)
+
+    def _finish_update(self, own_terms: dict[str, torch.Tensor], started: float) -> float:
         """Sum gradients and losses over the processes, agree on the time, and pass over a non-finite update."""
         self.processes.sum_gradients(self.model.parameters())
+        gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+        # The update's one wait for the device, once all of its passes are queued.
+        norm, *values = torch.stack([torch.nn.utils.get_total_norm(gradients), *own_terms.values()]).tolist()
         now = self._clock()
-        shared = self.processes.share([now, now - self._step_started, *map(float, self._update_terms.values())])
+        shared = self.processes.share([now, now - started, *values])
         self.schedule.state.seconds, self.schedule.state.step_seconds = shared[0, :2].tolist()
-        terms = dict(zip(self._update_terms, shared[:, 2:].sum(axis=0).tolist(), strict=True))
-        self._update_terms.clear()
+        terms = dict(zip(own_terms, shared[:, 2:].sum(axis=0).tolist(), strict=True))
         loss = sum(self.model.loss_weight(name) * term for name, term in terms.items())
 
         is_scaled = self.accelerator.scaler is not None  # a loss scaler passes over bad gradients itself
-        gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
-        if math.isfinite(loss) and (is_scaled or torch.nn.utils.get_total_norm(gradients).isfinite()):
+        if math.isfinite(loss) and (is_scaled or math.isfinite(norm)):
             self.nonfinite_steps = 0
             self._unlogged.append(terms)
             return loss

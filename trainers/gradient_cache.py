@@ -12,6 +12,7 @@ import torch
 
 from ..modeling_cocondenser.base import Batch, ChunkedModel, Encoded, in_batch_order
 from ..modeling_cocondenser.layout import Layout
+from .memory import SMALLEST_CHUNK
 from .processes import Processes
 
 ENCODER, HEAD = 0, 1
@@ -19,6 +20,10 @@ ENCODER, HEAD = 0, 1
 
 class StepAbandoned(Exception):
     """All processes gave up the step, because one of them was told to stop."""
+
+
+class MemoryExhausted(Exception):
+    """All processes gave up the step, because one of them ran out of memory. Gradients are partly added."""
 
 
 @dataclass
@@ -30,6 +35,7 @@ class GradientCache:
     interrupted: Callable[[], bool] = lambda: False
     processes: Processes = field(init=False)
     kept_share: float = field(init=False, default=1.0)  # of the last batch's tokens, those encoded only once
+    kept_bytes: float = field(init=False, default=0.0)  # what their graphs were estimated to take
 
     def __post_init__(self) -> None:
         self.processes = Processes(self.model.device)
@@ -48,12 +54,13 @@ class GradientCache:
         counts = dict(zip(local_counts, totals.tolist(), strict=True))
         terms = {name: torch.zeros((), device=device) for name in counts}
 
+        self.kept_bytes, vectors = 0.0, None
         kept: dict[int, Encoded] = {}
-        vector_gradients = None
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            if contrastive and model.batch_label_names:
+        if contrastive and model.batch_label_names:
+            with self._phase():
                 vectors, kept = self._encode_all(batch, layouts, seed)
-                vector_gradients = self._differentiate_batch_loss(batch, vectors, scale, terms)
+        with self._phase():
+            vector_gradients = None if vectors is None else self._differentiate_batch_loss(batch, vectors, scale, terms)
             # Backwards, so that kept graphs are freed first and the order of sums never depends on free memory.
             for number, layout in reversed(list(enumerate(layouts))):
                 if self.interrupted():
@@ -68,27 +75,37 @@ class GradientCache:
                     (torch.stack(parts).sum() * scale).backward()
                 for name, total in sums.items():
                     terms[name] = terms[name] + total.detach() / counts[name]
-        self._stop_if_interrupted()
         return terms
+
+    def shrink(self) -> bool:
+        """After `MemoryExhausted`: keep fewer graphs, which changes no result, or else halve the chunks."""
+        if self.processes.any(self.kept_bytes > 0):
+            self.memory_bytes = self.kept_bytes / 2
+        elif self.chunk_tokens > SMALLEST_CHUNK:
+            self.chunk_tokens //= 2
+        else:
+            return False
+        return True
 
     def _encode_all(
         self, batch: Batch, layouts: list[Layout], seed: Sequence[int]
-    ) -> tuple[torch.Tensor, dict[int, Encoded]]:
+    ) -> tuple[torch.Tensor | None, dict[int, Encoded]]:
         """The first pass. The last chunks keep their graphs, as many as fit, and are not encoded again."""
         is_fixed = np.array([self.model.is_fixed(batch, layout) for layout in layouts])
-        costs = [layout.size * self.model.graph_bytes_per_token(int(layout.widths[0])) for layout in layouts]
-        keeps = is_fixed | (np.cumsum((costs * ~is_fixed)[::-1])[::-1] <= self.memory_bytes)
+        with self.autocast():
+            costs = ~is_fixed * [own.size * self.model.graph_bytes_per_token(int(own.widths[0])) for own in layouts]
+        keeps = is_fixed | (np.cumsum(costs[::-1])[::-1] <= self.memory_bytes)
+        self.kept_bytes = float(costs[keeps].sum())
         self.kept_share = float(np.average(keeps, weights=[layout.size for layout in layouts]))
         vectors, kept = [], {}
         for number, layout in enumerate(layouts):
             if self.interrupted():
-                break
+                return None, {}
             with torch.set_grad_enabled(bool(keeps[number])):
                 encoded = self._encode(batch, layout, (*seed, number))
             vectors.append(encoded.vectors.detach().clone())  # a view would hold all the chunk's states
             if keeps[number]:
                 kept[number] = encoded
-        self._stop_if_interrupted()
         return in_batch_order(vectors, layouts), kept
 
     def _differentiate_batch_loss(
@@ -97,7 +114,7 @@ class GradientCache:
         """The gradient at this process's vectors. Its part of each loss is added to `terms`."""
         model, gather, count = self.model, self.processes.gather_rows, self.processes.count
         everyone, own_rows = gather(vectors)
-        labels = {name: gather(batch[name].to(model.device))[0] for name in model.batch_label_names}
+        labels = {name: gather(batch[name])[0] for name in model.batch_label_names}
         head = [parameter for parameter in model.batch_parameters() if parameter.requires_grad]
         leaves = [everyone.requires_grad_(), *head]
         gradients = [torch.zeros_like(leaf) for leaf in leaves]
@@ -120,6 +137,17 @@ class GradientCache:
         with self.autocast():
             yield
 
-    def _stop_if_interrupted(self) -> None:
-        if self.processes.any(self.interrupted()):
+    @contextmanager
+    def _phase(self) -> Iterator[None]:
+        """Work that each process does alone. At its end they agree whether to go on."""
+        device, is_exhausted = self.model.device, False
+        try:
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                yield
+        except torch.OutOfMemoryError:
+            is_exhausted = True
+        any_interrupted, any_exhausted = self.processes.share([self.interrupted(), is_exhausted]).any(axis=0)
+        if any_interrupted:
             raise StepAbandoned
+        if any_exhausted:
+            raise MemoryExhausted

@@ -35,11 +35,12 @@ def _container_headroom() -> float:
 
 
 def activation_bytes(model: ChunkedModel, memory_gb: float | None) -> float:
-    """The user's figure, or half of what is free once gradients and Adam's two moments are allowed for."""
+    """The user's figure, or a share of what is free once gradients and Adam's two moments are allowed for."""
     if memory_gb is not None:
         return memory_gb * 2**30
     optimiser = 3 * sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
-    return max(0.0, free_bytes(model.device) - optimiser) / 2
+    share = 0.75 if model.device.type == "cuda" else 0.5  # a step recovers from a full GPU, but not from a kill
+    return max(0.0, free_bytes(model.device) - optimiser) * share
 
 
 def chunk_tokens_for(model: ChunkedModel, memory_bytes: float) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -14,6 +15,18 @@ from ..modeling_cocondenser.losses import NO_KEY
 Result = TypeVar("Result")
 
 
+_GROUPS: WeakValueDictionary[str, Any] = WeakValueDictionary()  # weak, so that they end with the launcher's group
+
+
+def _host_group() -> Any:
+    """Host values travel over gloo. Through NCCL, reading them would wait for all the GPU's queued work."""
+    if "gloo" in dist.get_backend():
+        return None
+    if "host" not in _GROUPS:
+        _GROUPS["host"] = dist.new_group(backend="gloo")
+    return _GROUPS["host"]
+
+
 class Processes:
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -23,14 +36,14 @@ class Processes:
 
     def _gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         parts = [torch.empty_like(tensor) for _ in range(self.count)]
-        dist.all_gather(parts, tensor.contiguous())
+        dist.all_gather(parts, tensor.contiguous(), _host_group() if tensor.is_cpu else None)
         return parts
 
     def share(self, values: Sequence[float]) -> np.ndarray:
         """Every process's `values`, shaped (processes, values)."""
         if self.count == 1:
             return np.array([values], dtype=np.float64)
-        return torch.stack(self._gather(torch.tensor(values, dtype=torch.float64, device=self.device))).cpu().numpy()
+        return torch.stack(self._gather(torch.tensor(values, dtype=torch.float64))).numpy()
 
     def any(self, condition: bool) -> bool:
         return bool(self.share([condition]).any())
