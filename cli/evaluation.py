@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ..modeling_cocondenser.errors import InputError
 from .columns import add_column_options, columns_from
 from .common import Commands, add_command, positive_int, print_json, print_table
-from .indexing import add_hybrid_options, hybrid_options
+from .indexing import add_hybrid_options, add_precision_option, hybrid_options
 
 if TYPE_CHECKING:
     from ..retrieval.scoring import Evaluation
@@ -32,6 +32,7 @@ def add_commands(commands: Commands) -> None:
     search.add_argument("--top-k", type=positive_int, help="results per query (default: what the measures need)")
     search.add_argument("--split-long", action="store_true", help="score a long document by its best passage")
     add_hybrid_options(search)
+    add_precision_option(search)
     add_column_options(parser)
 
     parser = add_command(commands, "compare", "Test whether runs differ from a baseline by more than noise.", _compare)
@@ -85,10 +86,10 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     from ..retrieval.evaluation import evaluate_model, evaluate_run
 
     search = {"top_k": arguments.top_k, "split_long": arguments.split_long, "output": arguments.output}
-    search |= hybrid_options(arguments)
+    search |= hybrid_options(arguments) | {"precision": arguments.precision}
     if arguments.run is not None and any(search.values()):
         raise InputError(
-            "--output, --top-k, --split-long and --hybrid steer a search; they go with --model, not --run."
+            "--output, --top-k, --split-long, --precision and --hybrid steer a search; they go with --model, not --run."
         )
     _fill_from_collection(arguments)
     scoring = {

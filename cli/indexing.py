@@ -59,6 +59,14 @@ def add_hybrid_options(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--bm25-weight", type=float, metavar="SHARE", help="with --hybrid: BM25's share, from 0 to 1")
 
 
+def add_precision_option(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--precision",
+        choices=["fp32", "bf16", "int8"],
+        help="int8 is the quickest on a CPU; it is first checked against fp32 (default: bf16 on a GPU, else fp32)",
+    )
+
+
 def hybrid_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"hybrid": arguments.hybrid, "bm25_weight": arguments.bm25_weight}
 
@@ -66,6 +74,7 @@ def hybrid_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def _add_corpus_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--corpus", metavar="PATH", required=True, help="a file, a folder or a Hub data set")
     parser.add_argument("--split-long", action="store_true", help="split long documents into passages, not cut them")
+    add_precision_option(parser)
     add_column_options(parser)
 
 
@@ -86,6 +95,7 @@ def run_index(arguments: argparse.Namespace) -> None:
         "kind": arguments.kind,
         "search_settings": _search_settings(arguments),
         "hybrid": arguments.hybrid,
+        "precision": arguments.precision,
     }
     if arguments.add:
         if arguments.split_long and not Index.open(arguments.output).summary()["split_long"]:
@@ -104,6 +114,7 @@ def run_encode(arguments: argparse.Namespace) -> None:
     from ..retrieval import encode_corpus
 
     options: dict[str, Any] = {"columns": columns_from(arguments), "split_long": arguments.split_long}
+    options["precision"] = arguments.precision
     _print_summary(encode_corpus(arguments.model, arguments.corpus, arguments.output, **options), arguments)
 
 

@@ -6,6 +6,7 @@ from .comparison import Comparison, compare
 from .evaluation import Evaluation, evaluate, evaluate_run
 from .export import encode_corpus
 from .index import Hit, Index
+from .precision import with_precision
 from .reranking import rerank
 from .retrieve import Retrieved, retrieve
 
@@ -24,4 +25,5 @@ __all__ = [
     "evaluate_run",
     "rerank",
     "retrieve",
+    "with_precision",
 ]

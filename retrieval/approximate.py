@@ -66,7 +66,7 @@ class ApproximateIndex:
         index = faiss.index_factory(dimension, f"IVF{lists},PQ{codes}x4fs", faiss.METRIC_INNER_PRODUCT)
         sample = np.linspace(0, shards.passages - 1, 40 * lists, dtype=int)
         logger.info(f"Training IVF-PQ with {lists:,} lists.")
-        index.train(shards.vectors(sample.tolist()) - _centre(shards))
+        index.train(shards.vectors(sample) - _centre(shards))
         return cls(kind, index, shards)
 
     @classmethod
@@ -119,16 +119,16 @@ class ApproximateIndex:
         wanted = min(top_k + 10 if self.kind == "hnsw" else 4 * top_k + 32 * effort, self._shards.passages)
         for start in range(0, len(queries), QUERIES_AT_ONCE):
             batch = queries[start : start + QUERIES_AT_ONCE]
-            for query, rows in zip(batch, self._candidates(batch, wanted, effort), strict=True):
-                ranking, asked = self._rescore(query, rows, top_k), wanted
+            for query, (ranking, is_full) in zip(batch, self._search(batch, top_k, wanted, effort), strict=True):
                 # A few long documents can fill the list with their passages.
-                while len(ranking) < top_k and len(rows) == asked < self._shards.passages:
+                asked = wanted
+                while len(ranking) < top_k and is_full and asked < self._shards.passages:
                     asked = min(4 * asked, self._shards.passages)
-                    (rows,) = self._candidates(query[None], asked, effort)
-                    ranking = self._rescore(query, rows, top_k)
+                    ((ranking, is_full),) = self._search(query[None], top_k, asked, effort)
                 yield ranking
 
-    def _candidates(self, queries: np.ndarray, count: int, effort: int) -> list[list[int]]:
+    def _search(self, queries: np.ndarray, top_k: int, count: int, effort: int) -> Iterator[tuple[Ranking, bool]]:
+        """Each query's best documents among `count` candidate passages, and whether FAISS found that many."""
         import faiss
 
         if self.kind == "hnsw":
@@ -137,17 +137,13 @@ class ApproximateIndex:
         else:
             parameters = faiss.SearchParametersIVF()
             parameters.nprobe = min(effort, self._faiss.nlist)
+        queries = np.ascontiguousarray(queries, np.float32)
         _, found = self._faiss.search(queries, count, params=parameters)
-        return [rows[rows >= 0].tolist() for rows in found]  # FAISS pads with -1
-
-    def _rescore(self, query: np.ndarray, passage_rows: list[int], top_k: int) -> Ranking:
-        scores = self._shards.vectors(passage_rows).reshape(-1, len(query)) @ query
-        ranking: Ranking = {}
-        for place in np.lexsort((passage_rows, -scores)):
-            ranking.setdefault(self._shards.owner(passage_rows[place]), float(scores[place]))
-            if len(ranking) == top_k:
-                break
-        return ranking
+        for rows, scores in zip(found, self._shards.scores(queries, found), strict=True):
+            order = np.lexsort((rows, -scores))[: np.count_nonzero(rows >= 0)]  # FAISS pads with -1
+            owners = self._shards.owners(rows[order])
+            best = np.sort(np.unique(owners, return_index=True)[1])[:top_k]
+            yield dict(zip(owners[best].tolist(), scores[order[best]].tolist(), strict=True)), len(order) == count
 
 
 def recall_queries(shards: Shards) -> list[str]:

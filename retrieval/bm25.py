@@ -8,7 +8,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
-from itertools import count
+from itertools import chain, count, filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\ua
 UNSPACED_RUN = re.compile(f"[{UNSPACED}]+")
 # `\w` alone would break words at Hebrew, Arabic and Indic vowel marks.
 WORD = re.compile("[\\w\u05b0-\u05bd\u064b-\u065f\u0900-\u0963\u0970-\u0dff]{2,}")
+ASCII_WORDS = {code: chr(code).lower() if re.match(r"\w", chr(code)) else " " for code in range(128)}
 CYRILLIC = re.compile("[\u0400-\u04ff]")
 
 
@@ -34,16 +35,23 @@ class Analyzer:
         from bm25s.stopwords import STOPWORDS_EN, STOPWORDS_RUSSIAN
         from Stemmer import Stemmer
 
-        english, russian = Stemmer("english", 0), Stemmer("russian", 0)
-        self._stopwords = frozenset(STOPWORDS_EN + STOPWORDS_RUSSIAN)
-        self.stem = lru_cache(1 << 18)(lambda word: (russian if CYRILLIC.search(word) else english).stemWord(word))
+        self._english, self._russian = Stemmer("english", 0), Stemmer("russian", 0)
+        self._dropped = frozenset((*STOPWORDS_EN, *STOPWORDS_RUSSIAN, *map(chr, range(128))))
+
+    def words(self, text: str) -> Iterator[str]:
+        if text.isascii():  # the same words, several times as fast
+            return filterfalse(self._dropped.__contains__, text.translate(ASCII_WORDS).split())
+        text = unicodedata.normalize("NFKC", text).lower()
+        runs = UNSPACED_RUN.findall(text)
+        pairs = (run[start : start + 2] for run in runs for start in range(max(len(run) - 1, 1)))
+        words = WORD.findall(UNSPACED_RUN.sub(" ", text) if runs else text)
+        return chain(pairs, filterfalse(self._dropped.__contains__, words))
+
+    def stem(self, word: str) -> str:
+        return (self._russian if CYRILLIC.search(word) else self._english).stemWord(word)
 
     def terms(self, text: str) -> Iterator[str]:
-        text = unicodedata.normalize("NFKC", text).lower()
-        for run in UNSPACED_RUN.findall(text):
-            yield from (run[start : start + 2] for start in range(max(len(run) - 1, 1)))
-        words = WORD.findall(UNSPACED_RUN.sub(" ", text))
-        yield from (self.stem(word) for word in words if word not in self._stopwords)
+        return map(self.stem, self.words(text))
 
 
 class TermIndex:
@@ -53,13 +61,15 @@ class TermIndex:
         self._analyzer = Analyzer()
         self._vocabulary: dict[str, int] = defaultdict(count().__next__)
         self._term_ids: list[array[int]] = []
+        vocabulary, stem = self._vocabulary, self._analyzer.stem
+        self._term_id = lru_cache(1 << 18)(lambda word: vocabulary[stem(word)])
         for document in documents:
             self.add(document)
 
     def add(self, document: Document) -> None:
         """All documents must be added before the first search."""
-        terms = self._analyzer.terms(f"{document.title} {document.text}")
-        self._term_ids.append(array("i", map(self._vocabulary.__getitem__, terms)))
+        words = self._analyzer.words(f"{document.title} {document.text}")
+        self._term_ids.append(array("i", list(map(self._term_id, words))))
 
     @cached_property
     def _scorer(self) -> Any:

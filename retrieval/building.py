@@ -34,6 +34,7 @@ def build_index(
     kind: str | None = None,
     search_settings: Mapping[str, int] | None = None,
     hybrid: bool = False,
+    precision: str | None = None,
     encode_tokens: EncodeTokens | None = None,
     progress: bool = True,
 ) -> Index:
@@ -42,13 +43,14 @@ def build_index(
     `kind` is "exact" (the default for a new index), "hnsw" or "ivfpq". Changing it later re-encodes nothing.
     `search_settings` fixes `ef_search` or `nprobe`; otherwise they are chosen by measured recall.
     `hybrid` stores BM25's scores too, which hybrid search otherwise works out each time the index is opened.
+    `precision` is that of the passages' encoding; see `with_precision`.
     """
     folder = Path(output).absolute()
     check_search_settings(kind or _kind_in(folder), search_settings or {})
     documents = read_documents(corpus, columns)
     encoder = load_encoder(model)
     plan = partial(IndexWriter.begin, documents=documents, split_long=split_long)
-    return _write(folder, encoder, plan, kind, search_settings, hybrid, progress, encode_tokens)
+    return _write(folder, encoder, plan, kind, search_settings, hybrid, progress, precision, encode_tokens)
 
 
 def add_documents(
@@ -60,6 +62,7 @@ def add_documents(
     kind: str | None = None,
     search_settings: Mapping[str, int] | None = None,
     hybrid: bool = False,
+    precision: str | None = None,
     progress: bool = True,
 ) -> Index:
     """Add the documents that the index lacks. One that it holds is skipped, or refused if its text differs."""
@@ -69,7 +72,7 @@ def add_documents(
     if is_adapted(index.encoder):
         logger.info("The model favours the documents that it was adapted on. After adding many, run `adapt` again.")
     plan = partial(IndexWriter.extend, documents=documents)
-    return _write(index.folder, index.encoder, plan, kind, search_settings, hybrid, progress)
+    return _write(index.folder, index.encoder, plan, kind, search_settings, hybrid, progress, precision)
 
 
 def _kind_in(folder: Path) -> str:
@@ -84,10 +87,11 @@ def _write(
     search_settings: Mapping[str, int] | None,
     hybrid: bool,
     progress: bool,
+    precision: str | None,
     encode_tokens: EncodeTokens | None = None,
 ) -> Index:
     with writing_to(folder) as processes:
-        writer = IndexWriter(folder, encoder, processes, progress, encode_tokens)
+        writer = IndexWriter(folder, encoder, processes, progress, precision, encode_tokens)
         manifest = writer.complete(plan, kind, search_settings or {}, hybrid)
     passages = manifest.summary()["passages"]
     suggested = next((name for name, size in SUGGESTED_FROM_PASSAGES.items() if passages >= size), None)

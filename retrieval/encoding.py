@@ -29,7 +29,7 @@ EncodeTokens: TypeAlias = Callable[[Sequence[Any]], Any]
 
 SHARD_DOCUMENTS = 4096
 SHARD_CHARACTERS = 1 << 23
-PASSAGES_PER_PROGRESS_STEP = 256
+PASSAGES_PER_CPU_STEP = 256  # of the progress bar
 FORMAT_SETTINGS = (
     "pooling",
     "query_max_length",
@@ -101,7 +101,8 @@ def encode_shard(
     # The model sorts only what it is handed, so sort first: small steps then cost no padding.
     order = np.argsort([-len(ids) for ids in tokens.ids], kind="stable")
     vectors = np.empty((len(passages), encoder.dimension), dtype=np.float32)
-    steps = np.array_split(order, min(len(documents), -(-len(order) // PASSAGES_PER_PROGRESS_STEP)))
+    step = PASSAGES_PER_CPU_STEP if encoder.device.type == "cpu" else SHARD_DOCUMENTS
+    steps = np.array_split(order, min(len(documents), -(-len(order) // step)))
     for rows, counted in zip(steps, np.array_split(np.arange(len(documents)), len(steps)), strict=True):
         vectors[rows] = (encode_tokens or encoder.encode_tokens)([tokens.ids[row] for row in rows])
         bar.update(len(counted))

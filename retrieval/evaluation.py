@@ -49,6 +49,7 @@ def evaluate_model(
     split_long: bool = False,
     hybrid: bool = False,
     bm25_weight: float | None = None,
+    precision: str | None = None,
     output: str | PathLike[str] | None = None,
     progress: bool = True,
     **scoring: Any,
@@ -72,6 +73,7 @@ def evaluate_model(
         split_long=split_long,
         hybrid=hybrid,
         bm25_weight=bm25_weight,
+        precision=precision,
         progress=progress,
     )
     run = scorer.counted_results(retrieved.run, top_k)

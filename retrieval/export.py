@@ -30,6 +30,7 @@ def encode_corpus(
     *,
     columns: Columns | None = None,
     split_long: bool = False,
+    precision: str | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Write the columns `id`, `title`, `text` and `vector`, and return the counts, dimension, similarity and prompts.
@@ -43,13 +44,13 @@ def encode_corpus(
     documents = read_documents(corpus, columns)
     if path.exists():
         manifest = _manifest_in(path)
-        manifest.refuse_changes(path, EncoderRecord.of(load_encoder(model)), split_long, scan(documents))
+        manifest.refuse_changes(path, EncoderRecord.of(load_encoder(model)), split_long, precision, scan(documents))
         logger.info(f"{path} already holds these documents; nothing to do.")
         return manifest.summary()
 
     encoder, folder = load_encoder(model), path.with_name(f"{path.name}.partial")
     with writing_to(folder) as processes:
-        writer = IndexWriter(folder, encoder, processes, progress)
+        writer = IndexWriter(folder, encoder, processes, progress, precision)
         manifest = writer.complete(lambda writer: writer.begin(documents, split_long), "exact", {})
         processes.on_first(lambda: _export(folder, manifest, path, progress))
     return manifest.summary()

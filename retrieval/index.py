@@ -19,7 +19,7 @@ from .bm25 import TermIndex
 from .encoding import Model, encode_queries, load_encoder
 from .fusion import choose_bm25_weight, fuse_all, fusion_depth
 from .manifest import ENCODER, EncoderRecord, Manifest
-from .ranking import Ranking, check_top_k, rank_exactly, to_run
+from .ranking import Ranking, check_top_k, rank_exactly
 from .shards import Shards
 
 if TYPE_CHECKING:
@@ -131,7 +131,9 @@ class Index:
         """Query id -> document id -> score, best first. Much faster per query than `search`."""
         weight = choose_bm25_weight(self.encoder, hybrid, bm25_weight)
         vectors = encode_queries(self.encoder, queries.values(), progress)
-        return to_run(queries, self._rank(queries.values(), vectors, top_k, weight, progress), self._shards.id)
+        rankings = self._rank(queries.values(), vectors, top_k, weight, progress)
+        hits = (dict(zip(ids, ranking.values(), strict=True)) for ranking, ids in self._shards.with_ids(rankings))
+        return dict(zip(queries, hits, strict=True))
 
     def _rank(
         self, texts: Iterable[str], vectors: torch.Tensor, top_k: int, bm25_weight: float | None, progress: bool = False

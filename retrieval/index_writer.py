@@ -23,8 +23,9 @@ from .approximate import ApproximateIndex, check_search_settings, recall_queries
 from .bm25 import TermIndex
 from .encoding import EncodeTokens, encode_queries, encode_shard, report_truncation
 from .manifest import ENCODER, MANIFEST, PARTS, UNFINISHED, Approximation, EncoderRecord, Manifest, Part
+from .precision import check_precision, lowered, precision_of, texts_of, with_precision
 from .processes import Processes
-from .shards import Shards, count_encoded, scan, shards_of
+from .shards import Shard, Shards, count_encoded, scan, shards_of
 
 if TYPE_CHECKING:
     from ..modeling_cocondenser import DenseRetriever
@@ -85,9 +86,12 @@ class IndexWriter:
         encoder: DenseRetriever,
         processes: Processes,
         progress: bool,
+        precision: str | None = None,
         encode_tokens: EncodeTokens | None = None,
     ) -> None:
-        self._encode_tokens = encode_tokens
+        check_precision(precision)
+        self._precision, self._encode_tokens = precision, encode_tokens
+        self._checked = encoder  # at the new part's precision, on the process that chose it
         self._folder, self._encoder, self._processes = folder, encoder, processes
         self._progress = progress and processes.rank == 0
 
@@ -113,8 +117,10 @@ class IndexWriter:
             manifest.write(self._folder)
             return manifest
         manifest = Manifest.read(self._folder)
-        manifest.refuse_changes(self._folder, record, split_long, None)  # before the corpus, which is slow to read
-        manifest.refuse_changes(self._folder, record, split_long, scan(self._reading(documents)))
+        manifest.refuse_changes(
+            self._folder, record, split_long, self._precision, None
+        )  # before the corpus, which is slow to read
+        manifest.refuse_changes(self._folder, record, split_long, self._precision, scan(self._reading(documents)))
         if record != manifest.encoder:
             logger.info(f"The index keeps its copy of {manifest.encoder.name}. `search --model` uses another.")
         return manifest
@@ -128,6 +134,7 @@ class IndexWriter:
     def _encode(self, manifest: Manifest) -> None:
         """Encode this process's share of the last part's shards, leaving those that an earlier run finished."""
         part, rank, count = manifest.parts[-1], self._processes.rank, self._processes.count
+        encoder = lowered(self._checked, part.precision)
         description = "Encoding" if count == 1 else f"Encoding (the share of one of {count} processes)"
         with tqdm(
             desc=description, total=sum(part.documents[rank::count]), unit=" documents", disable=not self._progress
@@ -138,9 +145,7 @@ class IndexWriter:
                 if shard.vectors_path.exists():
                     bar.total -= part.documents[number]
                 else:
-                    encoded = encode_shard(
-                        self._encoder, shard.documents(), manifest.split_long, bar, self._encode_tokens
-                    )
+                    encoded = encode_shard(encoder, shard.documents(), manifest.split_long, bar, self._encode_tokens)
                     shard.write_vectors(encoded, keep_passages=manifest.split_long)
 
     def _finish(
@@ -197,6 +202,9 @@ class IndexWriter:
             for leftover in incoming.iterdir():
                 leftover.unlink()
             part = scan(self._reading(documents), copy_to=incoming)
+            if part.documents and not self._encode_tokens:
+                self._checked = with_precision(self._encoder, self._precision, texts_of(Shard(incoming, 0).documents()))
+                part.precision = precision_of(self._checked)
             # A part is named by its contents, so a folder of that name holds an earlier attempt to carry on with.
             if part.documents and not incoming.with_name(part.name).exists():
                 incoming.rename(incoming.with_name(part.name))

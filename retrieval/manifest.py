@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ..modeling_cocondenser import DenseRetriever
 
 FORMAT = "cocondenser-index"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "index.json"
 ENCODER = "encoder"
 PARTS = "parts"
@@ -34,6 +34,7 @@ class Part:
     passages: list[int] = field(default_factory=list)
     total_tokens: int = 0
     cut_tokens: int = 0
+    precision: str = "fp32"  # of the encoding; the vectors are stored in fp32. Version 1 lacks it
 
     @property
     def name(self) -> str:
@@ -123,11 +124,15 @@ class Manifest:
         with replacing(folder / MANIFEST) as path:
             path.write_text(self.to_json(), encoding="utf-8")
 
-    def refuse_changes(self, output: Path, encoder: EncoderRecord, split_long: bool, corpus: Part | None) -> None:
+    def refuse_changes(
+        self, output: Path, encoder: EncoderRecord, split_long: bool, precision: str | None, corpus: Part | None
+    ) -> None:
         """Refuse a rerun into `output` that would give other vectors than the ones there."""
         changed = self.encoder.differences(encoder)
         if split_long != self.split_long:
             changed.append(f"--split-long (was {'on' if self.split_long else 'off'})")
+        if precision and self.parts[0].precision not in (precision, "fp32"):
+            changed.append(f"--precision (was {self.parts[0].precision})")
         if corpus:
             changed += self.parts[0].differences(corpus)
         if changed:
@@ -160,6 +165,7 @@ class Manifest:
             "dimension": self.encoder.dimension,
             **self.encoder.settings,
             "split_long": self.split_long,
+            "precision": ", ".join(dict.fromkeys(part.precision for part in self.parts)),
         }
 
 

@@ -69,21 +69,22 @@ class LexicalSearch:
 class DenseSearch:
     """All processes encode the corpus into memory-mapped shards. Each then searches them on its own device."""
 
-    def __init__(self, corpus: Corpus, encoder: Any) -> None:
-        self.corpus, self.encoder = corpus, encoder
+    def __init__(self, corpus: Corpus, encoder: Any, precision: str | None = None) -> None:
+        self.corpus, self.encoder, self.precision = corpus, encoder, precision
 
     def prepare(self, work: Path) -> None:
-        folder = build_index(self.encoder, iter(self.corpus), work / "index", kind="exact").folder
-        self._shards = Shards(folder, read_finished(folder).parts)
+        index = build_index(self.encoder, iter(self.corpus), work / "index", kind="exact", precision=self.precision)
+        self._shards = Shards(index.folder, read_finished(index.folder).parts)
 
-    def rank(self, queries: Sequence[str], top_k: int) -> Iterable[Iterable[int]]:
-        return rank_exactly(encode_queries(self.encoder, queries), self._shards.blocks(), top_k)
+    def rank(self, queries: Sequence[str], top_k: int) -> Iterator[Iterable[tuple[int, str]]]:
+        rankings = rank_exactly(encode_queries(self.encoder, queries), self._shards.blocks(), top_k)
+        return (zip(rows, ids, strict=True) for rows, ids in self._shards.with_ids(rankings))
 
-    def id(self, hit: int) -> str:
-        return self._shards.id(hit)
+    def id(self, hit: tuple[int, str]) -> str:
+        return hit[1]
 
-    def document(self, hit: int) -> Document:
-        return self._shards.document(hit)
+    def document(self, hit: tuple[int, str]) -> Document:
+        return self._shards.document(hit[0])
 
 
 def search_in_blocks(

@@ -16,6 +16,7 @@ from ..corpora.values import list_some
 from ..modeling_cocondenser.errors import InputError
 from .evaluation_inputs import CorpusSource, QueriesSource, RunSource, as_documents, as_queries, as_run
 from .measures import top_documents
+from .precision import check_precision, texts_of, with_precision
 from .processes import process_state
 from .ranking import check_top_k
 
@@ -51,10 +52,12 @@ def rerank(
     *,
     split_long: bool = False,
     columns: Columns | None = None,
+    precision: str | None = None,
     progress: bool = True,
 ) -> Run:
     """Each query's `top_k` candidates with new scores, best first. `split_long` scores a document's best part."""
     check_top_k(top_k)
+    check_precision(precision)
     candidates = {query: top_documents(scores, top_k) for query, scores in as_run(run).items()}
     texts = as_queries(queries, columns)
     if missing := [query for query in candidates if query not in texts]:
@@ -63,7 +66,9 @@ def rerank(
     documents = {document.id: document for document in as_documents(corpus, columns) if document.id in needed}
     if missing := sorted(needed - documents.keys()):
         raise InputError(f"{len(missing)} of the run's documents are not in the corpus: {list_some(missing)}.")
-    ranker = load_ranker(model)
+    pairs = list(islice(((query, id_) for query, ids in candidates.items() for id_ in ids), PAIRS_PER_PROGRESS_STEP))
+    sample = texts_of([documents[id_] for _, id_ in pairs]), [texts[query] for query, _ in pairs]
+    ranker = with_precision(load_ranker(model), precision, *sample)
     if progress and not split_long:
         _report_truncation(ranker, list(islice(documents.values(), TRUNCATION_SAMPLE)))
     return score_candidates(ranker, candidates, documents, texts, split_long, progress)
@@ -115,7 +120,7 @@ def _scores(ranker: Any, queries: list[str], documents: list[Document], split_lo
 
 def _report_truncation(ranker: Any, sample: list[Document]) -> None:
     limit = ranker.settings.document_max_length or ranker.settings.passage_max_length
-    lengths = [len(ids) for ids in ranker.text.pieces([f"{document.title} {document.text}" for document in sample])]
+    lengths = [len(ids) for ids in ranker.text.pieces(texts_of(sample))]
     if cut := sum(max(0, length - limit) for length in lengths):
         logger.info(
             f"About {cut / sum(lengths):.0%} of the documents' tokens lie past the limit of {limit} and are cut off. "

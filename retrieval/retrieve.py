@@ -21,6 +21,7 @@ from .encoding import (
     report_truncation,
 )
 from .fusion import check_bm25_weight, choose_bm25_weight, fuse_all, fusion_depth
+from .precision import check_precision, precision_of, texts_of, with_precision
 from .ranking import Block, check_top_k, rank_exactly, to_run
 
 
@@ -43,13 +44,16 @@ def retrieve(
     split_long: bool = False,
     hybrid: bool = False,
     bm25_weight: float | None = None,
+    precision: str | None = None,
     progress: bool = True,
 ) -> Retrieved:
     """Search exactly with "bm25" or a dense model. A dense model holds one shard of the corpus at a time.
 
     `hybrid` fuses a dense model's scores with BM25's, which holds the whole corpus's terms in memory.
+    `precision` is that of the passages' encoding; see `with_precision`.
     """
     check_top_k(top_k)
+    check_precision(precision)
     check_bm25_weight(hybrid, bm25_weight)
     total = len(documents) if isinstance(documents, Sized) else None
     fields = ["text"]
@@ -63,21 +67,25 @@ def retrieve(
     if model == "bm25":
         if hybrid:
             raise InputError("--hybrid fuses BM25 with a dense model; give such a model as --model.")
+        if precision:
+            raise InputError("--precision is that of a dense model, and bm25 has none; leave it out.")
         bm25 = BM25(tqdm(noting_titles(), "Indexing for BM25", total, unit=" documents", disable=not progress))
         run = bm25.search(queries, top_k, progress=progress)
         return Retrieved(run, bm25.ids, 0.0, {"similarity": "bm25", "fields": fields})
 
-    encoder = load_encoder(model)
+    encoder = passage_encoder = load_encoder(model)
     weight = choose_bm25_weight(encoder, hybrid, bm25_weight)
     ids: list[str] = []
     terms = TermIndex()
     total_tokens = cut_tokens = 0
 
     def blocks() -> Iterator[Block]:
-        nonlocal total_tokens, cut_tokens
+        nonlocal passage_encoder, total_tokens, cut_tokens
         with tqdm(desc="Encoding", total=total, unit=" documents", disable=not progress) as bar:
             for shard in into_shards(noting_titles()):
-                encoded = encode_shard(encoder, shard, split_long, bar)
+                if not ids:
+                    passage_encoder = with_precision(encoder, precision, texts_of(shard))
+                encoded = encode_shard(passage_encoder, shard, split_long, bar)
                 ids.extend(document.id for document in shard)
                 for document in shard if hybrid else ():
                     terms.add(document)
@@ -96,4 +104,4 @@ def retrieve(
     search = {"split_long": split_long, "fields": fields, "hybrid": hybrid} | (
         {"bm25_weight": weight} if hybrid else {}
     )
-    return Retrieved(run, ids, share, encoder_settings(encoder) | search)
+    return Retrieved(run, ids, share, encoder_settings(encoder) | search | {"precision": precision_of(passage_encoder)})

@@ -6,7 +6,7 @@ import hashlib
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,9 @@ from ..corpora import Document
 from ..modeling_cocondenser.errors import InputError
 from .encoding import EncodedShard, into_shards
 from .manifest import PARTS, Part, replacing
-from .ranking import Block
+from .ranking import Block, Ranking
+
+RANKINGS_AT_ONCE = 1024
 
 
 class Shard:
@@ -80,9 +82,20 @@ class Shards:
         for shard in self.all:
             yield from shard.documents()
 
-    def id(self, row: int) -> str:
-        number, place = _locate(self._document_starts, row)
-        return self.all[number].ids[place].as_py()
+    def with_ids(self, rankings: Iterator[Ranking]) -> Iterator[tuple[Ranking, list[str]]]:
+        """Each ranking with its documents' ids, which are read for many rankings at once."""
+        while some := list(islice(rankings, RANKINGS_AT_ONCE)):
+            rows, numbers = np.unique(np.fromiter(chain.from_iterable(some), np.int64), return_inverse=True)
+            parts = [shard.ids.take(places) for shard, _, places in self._spread(self._document_starts, rows)]
+            ids = iter(pa.chunked_array(parts, pa.large_string()).to_numpy()[numbers].tolist())
+            yield from ((ranking, list(islice(ids, len(ranking)))) for ranking in some)
+
+    def _spread(self, starts: list[int], rising_rows: np.ndarray) -> Iterator[tuple[Shard, slice, np.ndarray]]:
+        """Each shard that holds some of the rows, which of them it holds, and their places in it."""
+        cuts = rising_rows.searchsorted(starts)
+        for number in np.flatnonzero(np.diff(cuts)).tolist():
+            own = slice(cuts[number], cuts[number + 1])
+            yield self.all[number], own, rising_rows[own] - starts[number]
 
     def document(self, row: int) -> Document:
         number, place = _locate(self._document_starts, row)
@@ -94,16 +107,35 @@ class Shards:
         start, end = shard.block.offsets[place : place + 2]
         return shard.encoded["passages"][place][int(np.argmax(shard.block.vectors[start:end] @ query))].as_py()
 
-    def vectors(self, passage_rows: Iterable[int]) -> np.ndarray:
-        places = (_locate(self._passage_starts, row) for row in passage_rows)
-        return np.array([self.all[number].block.vectors[place] for number, place in places])
+    def vectors(self, passage_rows: np.ndarray) -> np.ndarray:
+        """The rows must rise."""
+        parts = self._spread(self._passage_starts, passage_rows)
+        return np.concatenate([shard.block.vectors[places] for shard, _, places in parts])
 
-    def owner(self, passage_row: int) -> int:
-        """The row of the document that a passage was cut from."""
+    def scores(self, queries: np.ndarray, passage_rows: np.ndarray) -> np.ndarray:
+        """Each query's inner products with its own (queries, count) passages. A row of -1 scores -inf."""
+        import faiss
+
+        scores = np.full(passage_rows.shape, -np.inf, np.float32)
+        order = np.argsort(passage_rows, axis=None)
+        for shard, own, places in self._spread(self._passage_starts, passage_rows.ravel()[order]):
+            owners, found = order[own] // passage_rows.shape[1], np.empty(len(places), np.float32)
+            # In place: gathering the vectors would take longer than the search that proposed them.
+            sides = map(faiss.swig_ptr, (queries, owners, shard.block.vectors, places, found))
+            faiss.pairwise_indexed_inner_product(queries.shape[1], len(places), *sides)
+            scores.flat[order[own]] = found
+        return scores
+
+    def owners(self, passage_rows: np.ndarray) -> np.ndarray:
+        """The rows of the documents that the passages were cut from."""
         if self.passages == self.documents:
-            return passage_row
-        number, place = _locate(self._passage_starts, passage_row)
-        return self._document_starts[number] + int(self.all[number].block.offsets.searchsorted(place, "right")) - 1
+            return passage_rows
+        return self._first_passages.searchsorted(passage_rows, "right") - 1
+
+    @cached_property
+    def _first_passages(self) -> np.ndarray:
+        starts = zip(self._passage_starts, self.blocks(), strict=False)
+        return np.concatenate([block.offsets[:-1].astype(np.int64) + start for start, block in starts])
 
 
 def shards_of(folder: Path, part: Part) -> Iterator[Shard]:
@@ -126,7 +158,7 @@ def scan(documents: Iterable[Document], copy_to: Path | None = None) -> Part:
 
 def count_encoded(folder: Path, part: Part) -> Part:
     """The part with the passage and token counts that encoding left in its shards."""
-    counted = Part(part.digests, part.documents)
+    counted = Part(part.digests, part.documents, precision=part.precision)
     for shard in shards_of(folder, part):
         counted.passages.append(len(shard.block.vectors))
         counted.total_tokens += int(shard.encoded.schema.metadata[b"total_tokens"])

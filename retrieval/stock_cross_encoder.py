@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from ..modeling_cocondenser.errors import InputError
+from ..modeling_cocondenser.kernels import inference_autocast
 from ..modeling_cocondenser.layout import cut_chunks
 from ..modeling_cocondenser.loading import load_stock
 from ..modeling_cocondenser.modeling_monobert import refuse_many_labels
@@ -20,6 +21,7 @@ CHUNK_TOKENS = 4096
 
 class StockCrossEncoder(torch.nn.Module):
     is_bi_encoder = False
+    precision = "fp32"
 
     def __init__(self, classifier: Any, tokenizer: Any) -> None:
         super().__init__()
@@ -47,6 +49,7 @@ class StockCrossEncoder(torch.nn.Module):
         for rows in cut_chunks(np.arange(len(joined))[:, None], lengths, CHUNK_TOKENS):
             chunk = {name: [values[row] for row in rows] for name, values in pairs.items()}
             inputs = self.tokenizer.pad(chunk, return_tensors="pt").to(self.classifier.device)
-            logits = self.classifier(**inputs).logits.float().cpu()
+            with inference_autocast(self.classifier.device, self.precision):
+                logits = self.classifier(**inputs).logits.float().cpu()
             scores[rows] = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
         return scores
