@@ -40,6 +40,8 @@ def with_precision(
         raise InputError("int8 runs on x86 CPUs only. Leave --precision out, or hide the GPU: CUDA_VISIBLE_DEVICES=.")
     if queries is None and not hasattr(model, "encode_tokens"):
         raise InputError(f"A {type(model).__name__} is judged by its scores, so give a query for each passage.")
+    if queries is not None and len(queries) != len(passages):
+        raise InputError(f"There are {len(queries)} queries for {len(passages)} passages; give one for each.")
     rows = list(dict.fromkeys(zip(passages if queries is None else listed(queries), listed(passages), strict=True)))
     if len(rows) < FEWEST_SAMPLES:
         logger.warning(f"{len(rows)} distinct texts are too few to check {precision} on, so fp32 is used.")

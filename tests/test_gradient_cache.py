@@ -4,14 +4,13 @@ from functools import partial
 
 import pytest
 import torch
+from devices import DEVICES
 from plain import LOSSES, gradient_of, plain_step, relative_error
 from tiny import FAMILIES, make_batch, make_model
 
 from cocondenser.modeling_cocondenser import kernels, losses
 from cocondenser.modeling_cocondenser.losses import IGNORED
 from cocondenser.trainers import GradientCache
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 
 
 def cached_step(model, batch, chunk_tokens=64, memory_bytes=0, autocast=None, **options):
@@ -86,6 +85,16 @@ def test_forward_gives_the_same_named_losses(tiny_backbone, objective):
     output.loss.backward()
     assert output.loss.item() == pytest.approx(sum(expected_terms.values()), rel=1e-5)
     assert relative_error(gradient_of(model), expected) < 1e-5
+
+
+def test_a_retained_graph_can_be_differentiated_twice(tiny_backbone):
+    model = make_model("condenser", tiny_backbone)
+    batch = make_batch("condenser", model)
+    _, expected = plain_step(LOSSES["condenser"], model, batch)
+    loss = model(batch["input_ids"], batch["attention_mask"], batch["labels"]).loss
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert relative_error(gradient_of(model), 2 * expected) < 1e-5
 
 
 def test_chunks_with_few_and_many_labels_share_one_mean(tiny_backbone):

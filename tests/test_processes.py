@@ -51,6 +51,12 @@ def test_two_processes_give_each_ranker_its_plain_gradient(seen, tiny_backbone, 
     assert all(relative_error(own[ranker, tuning, loss], expected) < 1e-5 for own in seen)
 
 
+def test_both_processes_repeat_a_step_for_which_one_lacked_memory(seen):
+    for own in seen:
+        (losses_seen, change), (expected_losses, expected) = own["short of memory"], own["accumulated"]
+        assert losses_seen == expected_losses and torch.equal(change, expected)
+
+
 def test_two_processes_mine_and_train_two_rounds_like_one(seen, work, tiny_backbone, tiny_collection, tmp_path):
     alone = two_rounds_case(tiny_backbone, tiny_collection, tmp_path)
     assert seen[0]["two rounds"] == seen[1]["two rounds"] == alone.development

@@ -4,6 +4,7 @@ import math
 import signal
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -68,6 +69,19 @@ def trainer_case(name, backbone, output):
     return logged(trainer, "loss"), weights_of(trainer.model) - before
 
 
+def short_of_memory_case(backbone, output, rank):
+    """One process runs out once, with host values in a group of their own as they are beside NCCL."""
+    backward, failures = torch.Tensor.backward, [torch.OutOfMemoryError] * rank
+
+    def failing(loss):
+        backward(loss)
+        if failures:
+            raise failures.pop()
+
+    with patch.object(torch.Tensor, "backward", failing), patch.object(dist, "get_backend", lambda: "nccl"):
+        return trainer_case("accumulated", backbone, output)
+
+
 def shared_positives_case(backbone, output):
     """Few passages for many queries, so that true matches meet across processes."""
     rows = [row | {"positive": TEXTS[i % 3], "query": TEXTS[i % 11][:20]} for i, row in enumerate(ROWS)]
@@ -94,6 +108,8 @@ def main(backbone, collection, work):
         seen[name] = trainer_case(name, backbone, work / name)
         seen[name, "reductions"] = sum(size > 100 for size in reductions)
     seen["shared positives"] = shared_positives_case(backbone, work / "shared")
+
+    seen["short of memory"] = short_of_memory_case(backbone, work / "memory", rank)
 
     stream = iter(TEXTS[:30] if rank else TEXTS * 5)
     seen["short stream"] = trainer_for("crop", backbone, work / "stream", stream, max_steps=20).train().global_step

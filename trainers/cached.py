@@ -110,6 +110,7 @@ class CachedTrainer(ResumableTrainer):
         negatives = self.data.negatives(batch_size // self.plan.accumulation)
         detail = f", up to {negatives} negatives for each" if self.is_contrastive else ""
         place = f" on {self.plan.processes} processes" if self.plan.processes > 1 else ""
+        place += "" if (precision := self.accelerator.mixed_precision) == "no" else f" in {precision}"
         logger.info(
             "%d examples per update%s%s; chunks of %d tokens.", batch_size, place, detail, self.cache.chunk_tokens
         )

@@ -102,12 +102,12 @@ def mine(job: Job, turns: Turns, batch_size: int) -> None:
     from sentence_transformers.util import mine_hard_negatives
 
     model, rows = _model(job), job.records("train.jsonl")
-    drawing = {"range_max": job.options["depth"], "num_negatives": job.options["negatives"]}
+    options = {"sampling_strategy": "random", "output_format": "n-tuple", "verbose": False, "batch_size": batch_size}
     for texts in shares(turns, job.texts("corpus")):
         pairs = Dataset.from_dict({name: [row[name] for row in rows[: len(texts)]] for name in ("query", "positive")})
-        options = {"sampling_strategy": "random", "output_format": "n-tuple", "verbose": False}
-        depth = {"range_max": min(drawing["range_max"], len(texts) - 2)}
-        mine_hard_negatives(pairs, model, corpus=texts, batch_size=batch_size, **drawing | depth, **options)
+        depth = min(job.options["depth"], len(texts) - 2)  # less in the warm-up
+        count = min(job.options["negatives"], depth)
+        mine_hard_negatives(pairs, model, corpus=texts, range_max=depth, num_negatives=count, **options)
 
 
 def bm25(job: Job, turns: Turns) -> None:
