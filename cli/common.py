@@ -1,9 +1,10 @@
-"""What every command shares: its registration, the column flags, and how results are printed."""
+"""What every command shares: its registration, and how results are printed."""
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -24,6 +25,11 @@ def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
     return int(text)
+
+
+def is_first_process() -> bool:
+    """Under a launcher every process has the result, and only the first one prints it."""
+    return not int(os.environ.get("RANK", 0))
 
 
 def print_json(result: dict[str, Any]) -> None:

@@ -1,12 +1,11 @@
 """The commands that learn from judged queries, or reorder a run: finetune, mine, rerank and protocol."""
 
 import argparse
-import os
 from dataclasses import asdict
 
 from ..modeling_cocondenser.errors import InputError
 from .columns import add_column_options, columns_from
-from .common import Commands, add_command, positive_int, print_json, print_table
+from .common import Commands, add_command, is_first_process, positive_int, print_json, print_table
 from .training import SHARED_OPTIONS, add_model_and_output, add_training_command, options_from, print_ending
 
 RANKERS = ("dense", "twinbert", "colbert", "monobert")
@@ -76,10 +75,6 @@ def _given(arguments: argparse.Namespace, *names: str) -> dict:
     return {name: value for name, value in options_from(arguments, *names).items() if value is not None}
 
 
-def _prints() -> bool:
-    return not int(os.environ.get("RANK", 0))
-
-
 def run_finetune(arguments: argparse.Namespace) -> None:
     names = ("dev", "rounds", "negatives", "ranker", "tuning", "loss", "teacher")
     options = options_from(arguments, *SHARED_OPTIONS, *SOURCES, *names)
@@ -87,7 +82,7 @@ def run_finetune(arguments: argparse.Namespace) -> None:
     from ..recipes import finetune
 
     result = finetune(arguments.model, arguments.data, arguments.output, columns=columns_from(arguments), **options)
-    if not _prints():
+    if not is_first_process():
         return
     if arguments.json:
         return print_json(asdict(result))
@@ -111,9 +106,9 @@ def run_mine(arguments: argparse.Namespace) -> None:
     from ..recipes import mine
 
     result = mine(arguments.model, arguments.data, arguments.output, columns=columns_from(arguments), **options)
-    if _prints() and arguments.json:
+    if is_first_process() and arguments.json:
         print_json(asdict(result))
-    elif _prints():
+    elif is_first_process():
         short = f"{result.short_of_negatives:,} got fewer than were asked for"
         print(f"{result.negatives:,} negatives for {result.queries:,} queries ({short}) are in {result.output}")
 
@@ -132,7 +127,7 @@ def run_rerank(arguments: argparse.Namespace) -> None:
         corpus, queries = collection.documents(arguments.split), queries or collection.all_queries(arguments.split)
     options = {"split_long": arguments.split_long, "columns": columns if arguments.corpus else None}
     run = rerank(arguments.model, arguments.run, corpus, queries, arguments.top_k, **options)
-    if _prints():
+    if is_first_process():
         write_run(run, arguments.output)
         counts = {"queries": len(run), "pairs": sum(map(len, run.values()))}
         if arguments.json:
@@ -146,7 +141,7 @@ def run_protocol(arguments: argparse.Namespace) -> None:
 
     inputs = (arguments.model, arguments.data, arguments.output)
     result = recipes.run_protocol(*inputs, columns=columns_from(arguments), **options)
-    if _prints() and arguments.json:
+    if is_first_process() and arguments.json:
         print_json(asdict(result))
-    elif _prints():
+    elif is_first_process():
         print(result.table().replace("\\", ""), "Better than full tuning: * p <= 0.05, ** p <= 0.01", sep="\n")

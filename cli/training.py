@@ -1,14 +1,13 @@
 """The commands that make a model: demo, pretrain and convert."""
 
 import argparse
-import os
 import textwrap
 from dataclasses import asdict
 from typing import Any
 
 from ..modeling_cocondenser.errors import InputError
 from .columns import add_column_options, columns_from
-from .common import Commands, add_command, positive_int, print_json, print_table
+from .common import Commands, add_command, is_first_process, positive_int, print_json, print_table
 
 OBJECTIVES = ("condenser", "cocondenser", "cotmae", "ict", "crop", "retromae")
 SHARED_OPTIONS = ("max_steps", "max_minutes", "batch_size", "learning_rate", "max_length", "seed", "config")
@@ -73,7 +72,7 @@ def options_from(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 
 def _print_result(arguments: argparse.Namespace, result: Any) -> None:
-    if int(os.environ.get("RANK", 0)):
+    if not is_first_process():
         return
     if arguments.json:
         return print_json(asdict(result))
