@@ -1,6 +1,5 @@
 """Batches of queries, each followed by one positive and its hard negatives."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,7 +14,7 @@ from ..modeling_cocondenser.errors import InputError
 from ..modeling_cocondenser.losses import NO_KEY
 from . import Document, TrainingExample, read_training_examples
 from .relevance import Relevance, passage_key
-from .sampling import BatchPlan
+from .sampling import BatchPlan, fingerprint_of
 from .similar import SimilarOrder
 
 Teacher = Callable[[list[str], list[str], list[str]], torch.Tensor]
@@ -38,13 +37,6 @@ class Sampling:
 class Scored(NamedTuple):
     passage: Document
     score: float | None
-
-
-def fingerprint_of(records: Iterable[Any]) -> str:
-    digest = hashlib.sha256()
-    for record in records:
-        digest.update(repr(record).encode())
-    return digest.hexdigest()[:32]
 
 
 class FinetuningData:

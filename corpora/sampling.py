@@ -29,6 +29,13 @@ def content_key(content: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "big") >> 1
 
 
+def fingerprint_of(records: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for record in records:
+        digest.update(repr(record).encode())
+    return digest.hexdigest()[:32]
+
+
 def shuffled(places: np.ndarray, size: int, seed: int, epoch: int) -> np.ndarray:
     """What stands at `places` in a random order of range(size), without building that order (a Feistel network)."""
     half = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))

@@ -1,6 +1,5 @@
 """What fine-tuning and mining start from: labelled queries, and a corpus that can be read again and again."""
 
-import hashlib
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from pathlib import Path
 from ..modeling_cocondenser.errors import InputError
 from . import Columns, Document, Qrels, Source, TrainingExample, open_collection, read_documents, read_training_examples
 from .relevance import passage_key
+from .sampling import fingerprint_of
 
 DOCUMENTS_IN_MEMORY = 200_000
 DEVELOPMENT_SPLITS = ("dev", "validation", "valid", "val")
@@ -21,13 +21,16 @@ class Corpus:
 
     def __init__(self, read: Callable[[], Iterable[Document]], is_rereadable: bool = True) -> None:
         self._read, self.size = read, 0
-        digest, kept = hashlib.sha256(), []
-        for self.size, document in enumerate(read(), start=1):
-            digest.update(repr(document).encode())
-            if self.size <= DOCUMENTS_IN_MEMORY or not is_rereadable:
-                kept.append(document)
+        kept: list[Document] = []
+
+        def counted() -> Iterator[Document]:
+            for self.size, document in enumerate(read(), start=1):
+                if self.size <= DOCUMENTS_IN_MEMORY or not is_rereadable:
+                    kept.append(document)
+                yield document
+
+        self.fingerprint = fingerprint_of(counted())
         self._kept = kept if len(kept) == self.size else None
-        self.fingerprint = digest.hexdigest()[:32]
 
     def __iter__(self) -> Iterator[Document]:
         return iter(self._kept or self._read())

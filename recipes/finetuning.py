@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ..corpora import Columns, Source, TrainingExample
-from ..corpora.finetuning import Sampling, Teacher, fingerprint_of
+from ..corpora.finetuning import Sampling, Teacher
 from ..corpora.relevance import Relevance
+from ..corpora.sampling import fingerprint_of
 from ..corpora.task import Task
 from ..model_cards import STARTING_MODEL, THIS_MODEL, Stage, write_card
 from ..modeling_cocondenser import InputError, Settings

@@ -11,7 +11,8 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ..corpora import Columns, Document, Source, TrainingExample
-from ..corpora.finetuning import Teacher, fingerprint_of
+from ..corpora.finetuning import Teacher
+from ..corpora.sampling import fingerprint_of
 from ..corpora.task import Task
 from ..modeling_cocondenser import InputError
 from ..retrieval.encoding import load_encoder

@@ -12,7 +12,8 @@ from statistics import fmean, stdev
 from typing import Any
 
 from ..corpora import Columns, Document, TrainingExample, open_collection
-from ..corpora.finetuning import Sampling, fingerprint_of
+from ..corpora.finetuning import Sampling
+from ..corpora.sampling import fingerprint_of
 from ..corpora.task import Corpus
 from ..modeling_cocondenser import InputError, Settings
 from ..retrieval import BM25

@@ -1,6 +1,5 @@
 """What `pretrain` and `finetune` share: a run's identity, and training it to its end."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
@@ -13,6 +12,7 @@ from ..modeling_cocondenser.errors import InputError
 from ..retrieval.processes import process_state
 from ..trainers import CachedTrainingArguments
 from ..trainers.cached import CachedTrainer
+from ..trainers.digests import tensor_digest
 from ..trainers.hub import push_final_model
 from ..trainers.processes import Processes
 from .options import options_of
@@ -57,13 +57,10 @@ def training_arguments(output: Path, options: Mapping[str, Any]) -> CachedTraini
 
 
 def weights_digest(model: Any) -> str:
-    digest = hashlib.sha256()
     saved = model.state_dict().keys()
     tables = [(name, buffer) for name, buffer in model.named_buffers() if name in saved]
-    for name, weight in [*model.named_parameters(), *tables]:
-        if name not in model.settings.new_parameters:
-            digest.update(weight.detach().cpu().contiguous().numpy().data)
-    return digest.hexdigest()[:32]
+    named = [*model.named_parameters(), *tables]
+    return tensor_digest(weight for name, weight in named if name not in model.settings.new_parameters)
 
 
 def run_identity(job: str, model: Any, data_fingerprint: str, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A checkpoint under lightweight tuning: only what was trained, and which base model it belongs on."""
 
-import hashlib
 import json
 import os
 from dataclasses import asdict
@@ -12,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from .. import modeling_cocondenser as modeling
 from ..modeling_cocondenser.errors import InputError
+from .digests import tensor_digest
 from .tuning import tune
 
 FORMAT_VERSION = 1
@@ -24,11 +24,7 @@ def _trained(model: Any) -> dict[str, torch.Tensor]:
 
 
 def _frozen_digest(model: Any) -> str:
-    digest = hashlib.sha256()
-    for weight in model.parameters():
-        if not weight.requires_grad:
-            digest.update(weight.float().cpu().contiguous().numpy().data)
-    return digest.hexdigest()[:32]
+    return tensor_digest(weight.float() for weight in model.parameters() if not weight.requires_grad)
 
 
 def save_tuned(model: Any, folder: Path) -> None:
