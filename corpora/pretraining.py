@@ -1,6 +1,5 @@
 """Pre-training batches from a corpus or a stream, with a few documents held out for the probe."""
 
-import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,8 +16,6 @@ from .samplers import SAMPLERS, Sampler
 from .sampling import BatchPlan, mix
 from .spans import query_and_context
 from .tokenised import SHORTEST_DOCUMENT, TokenisedCorpus, TokenisedDocument, digest_texts, tokenise
-
-logger = logging.getLogger(__name__)
 
 DOCUMENT_LENGTH = 8192
 MOST_HELD_OUT = 128

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import os
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,8 +19,6 @@ from ..modeling_cocondenser.text import TextFormat
 from . import Columns, PretrainingText, Source, read_pretraining_texts
 from .sampling import content_key
 from .sentences import split_sentences
-
-logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 SHORTEST_DOCUMENT = 2  # tokens: one for each of two spans

@@ -1,7 +1,6 @@
 """Hard negatives for training queries, as a file that `finetune --train` reads."""
 
 import json
-import logging
 import os
 import shutil
 from dataclasses import dataclass, replace
@@ -23,8 +22,6 @@ from ..retrieval.processes import Processes
 from ..retrieval.reranking import load_ranker
 from .output import open_run_folder
 from .training import connect_processes, weights_digest
-
-logger = logging.getLogger(__name__)
 
 POOL, DEPTH = 30, 200  # the coCondenser paper's
 QUERIES_PER_TEACHER_CALL = 32

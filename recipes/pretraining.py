@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,8 @@ from ..trainers.pretraining import probe_mrr
 from ..trainers.processes import Processes
 from .defaults import pretraining_defaults, pretraining_epochs
 from .options import merged, options_of, preset_names, read_config, refuse_unknown, typed
-from .output import open_run_folder
-from .training import TrainingResult, column_options, connect_processes, run_identity, train_in, training_arguments
+from .output import RunFolder, open_run_folder
+from .training import TrainingResult, column_options, connect_processes, push_run, run_identity, training_arguments
 
 logger = logging.getLogger(__name__)
 
@@ -128,7 +128,44 @@ def _pretrain(
         given = {"objective": objective, **options, **data_options, "paper_corpus": None, "any_corpus": None}
         given |= column_options(columns) | {"streaming": data.size is None or None}
         stage = Stage("pretrain", name, {"corpus": corpus}, given, preset, counts=data.counts, results_note=PROBE_NOTE)
-        return train_in(folder, identity, trainer, data.counts, stage, measure)
+        return _train(folder, identity, trainer, stage, measure)
+
+
+def _train(
+    folder: RunFolder,
+    identity: dict[str, Any],
+    trainer: PretrainingTrainer,
+    stage: Stage,
+    measure: Callable[[dict[str, float], dict[str, float]], Mapping[str, Mapping[str, float]]],
+) -> TrainingResult:
+    """Train, save and push. `measure(before, after)` gives the results for the card of `stage`."""
+    if finished := folder.claim(identity):
+        logger.info("%s already holds this finished run.", folder.path)
+        return TrainingResult(output=str(folder.path), **finished, pushed_to=push_run(folder, trainer.args))
+    trainer.describe(stage, identity)
+    trainer.train(resume_from_checkpoint=True)
+
+    evaluations = [entry for entry in trainer.state.log_history if "eval_loss" in entry] or [{}]
+    before, after = (
+        {name.removeprefix("eval_"): value for name, value in entry.items() if name.startswith("eval_")}
+        for entry in (evaluations[0], evaluations[-1])
+    )
+    trainer.describe(replace(stage, results=measure(before, after)), identity)
+    minutes = round(trainer.schedule.state.seconds / 60, 2)
+    result = {
+        "steps": trainer.state.global_step,
+        "minutes": minutes,
+        "before": before,
+        "after": after,
+        "counts": dict(stage.counts),
+    }
+
+    def save(staging: Path) -> None:
+        trainer.save_model(str(staging))
+        trainer.state.save_to_json(staging / "trainer_state.json")
+
+    folder.finish(result, save)
+    return TrainingResult(output=str(folder.path), **result, pushed_to=push_run(folder, trainer.args))
 
 
 def _bm25_probe_mrr(tokenizer: Any, held_out: PretrainingData) -> float:

@@ -1,24 +1,20 @@
-"""What `pretrain` and `finetune` share: a run's identity, and training it to its end."""
+"""What the recipes share: a run's processes, arguments, identity and result."""
 
-import logging
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from ..corpora import Columns
-from ..model_cards import CARD_OPTIONS, Stage
+from ..model_cards import CARD_OPTIONS
 from ..modeling_cocondenser.errors import InputError
 from ..retrieval.processes import process_state
 from ..trainers import CachedTrainingArguments
-from ..trainers.cached import CachedTrainer
 from ..trainers.digests import tensor_digest
 from ..trainers.hub import push_final_model
 from ..trainers.processes import Processes
 from .options import options_of
 from .output import RunFolder
-
-logger = logging.getLogger(__name__)
 
 # Options that say how a run is carried out, and not what it learns. They may change when it is resumed.
 OPERATIONAL = (
@@ -83,42 +79,3 @@ def column_options(columns: Columns | None) -> dict[str, Any]:
 def push_run(folder: RunFolder, args: CachedTrainingArguments) -> str | None:
     """Push a finished run's model if `args` ask for that. Returns its address; a failure is only logged."""
     return push_final_model(folder.path, args) if args.push_to_hub and folder.processes.rank == 0 else None
-
-
-def train_in(
-    folder: RunFolder,
-    identity: dict[str, Any],
-    trainer: CachedTrainer,
-    counts: dict[str, int],
-    stage: Stage | None = None,
-    measure: Callable[[dict[str, float], dict[str, float]], Mapping[str, Mapping[str, float]]] | None = None,
-) -> TrainingResult:
-    """Train, save and push. `measure(before, after)` gives the results for the card of `stage`."""
-    if finished := folder.claim(identity):
-        logger.info("%s already holds this finished run.", folder.path)
-        return TrainingResult(output=str(folder.path), **finished, pushed_to=push_run(folder, trainer.args))
-    trainer.describe(stage or trainer.recorded_stage(), identity)
-    trainer.train(resume_from_checkpoint=True)
-
-    evaluations = [entry for entry in trainer.state.log_history if "eval_loss" in entry] or [{}]
-    before, after = (
-        {name.removeprefix("eval_"): value for name, value in entry.items() if name.startswith("eval_")}
-        for entry in (evaluations[0], evaluations[-1])
-    )
-    if stage and measure:
-        trainer.describe(replace(stage, results=measure(before, after)), identity)
-    minutes = round(trainer.schedule.state.seconds / 60, 2)
-    result = {
-        "steps": trainer.state.global_step,
-        "minutes": minutes,
-        "before": before,
-        "after": after,
-        "counts": counts,
-    }
-
-    def save(staging: Path) -> None:
-        trainer.save_model(str(staging))
-        trainer.state.save_to_json(staging / "trainer_state.json")
-
-    folder.finish(result, save)
-    return TrainingResult(output=str(folder.path), **result, pushed_to=push_run(folder, trainer.args))

@@ -63,26 +63,24 @@ class RetrievalEvaluationCallback(TrainerCallback):
     ) -> None:
         self._logged_step = None
         if state.global_step == 0:  # a resumed run has the starting point in its history
-            self._log(args, state, control, kwargs["model"])
+            self._log(state, control, kwargs["model"])
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self.every and state.global_step % self.every == 0:
-            self._log(args, state, control, kwargs["model"])
+            self._log(state, control, kwargs["model"])
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._log(args, state, control, kwargs["model"])
+        self._log(state, control, kwargs["model"])
         self._logged_step = None  # the trainer may have gone back to its best checkpoint
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         """Join the trainer's own evaluation, so that `metric_for_best_model` can name a retrieval measure."""
-        self._log(args, state, control, kwargs["model"])
+        self._log(state, control, kwargs["model"])
         kwargs["metrics"].update(self._latest)
 
-    def _log(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: DenseRetriever
-    ) -> None:
+    def _log(self, state: TrainerState, control: TrainerControl, model: DenseRetriever) -> None:
         if self._logged_step == state.global_step:
             return
         metrics = self.scorer.score(self._search(model)).metrics
