@@ -34,8 +34,8 @@ def add_column_options(parser: argparse.ArgumentParser, training: bool = False) 
 
 
 def columns_from(arguments: argparse.Namespace) -> Columns:
-    from ..corpora import Columns
+    from ..corpora.columns import FLAGGED_ROLES, Columns
 
     given = vars(arguments)
-    roles = {role.replace("-", "_") for role in _ROLES | _TRAINING_ROLES}
-    return Columns(**{f.name: given.get(f"{f.name}_column" if f.name in roles else f.name) for f in fields(Columns)})
+    names = (field.name for field in fields(Columns))
+    return Columns(**{name: given.get(f"{name}_column" if name in FLAGGED_ROLES else name) for name in names})

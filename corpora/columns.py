@@ -34,7 +34,7 @@ class Columns:
 MAX_NAME_CHARACTERS = 200
 
 _PUNCTUATION = re.compile(r"[\W_]+")
-_FLAGGED_ROLES = ("id", "title", "text", "query", "query_id", "answers", "positive", "negative")
+FLAGGED_ROLES = ("id", "title", "text", "query", "query_id", "answers", "positive", "negative")
 
 
 def _flag(role: str) -> str:
@@ -74,7 +74,7 @@ class Layout:
     def with_columns(self, columns: Columns | None) -> Layout:
         if columns is None:
             return self
-        named = {role: name for role in _FLAGGED_ROLES if role in self.usual_names and (name := getattr(columns, role))}
+        named = {role: name for role in FLAGGED_ROLES if role in self.usual_names and (name := getattr(columns, role))}
         return replace(self, named=named, quoting=columns.quoting)
 
     def preferring(self, **names: str | None) -> Layout:

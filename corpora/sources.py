@@ -55,6 +55,11 @@ def source_name(source: Source | Files) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else f"the {type(source).__name__}"
 
 
+def is_rereadable(source: Source) -> bool:
+    """Whether it names files, and not a pipe or an object that may be used up."""
+    return isinstance(source, str | os.PathLike) and not Path(source).is_fifo()
+
+
 def locate(source: str | os.PathLike[str]) -> Path | Folder | Files:
     """Find a file, a folder, a pattern's files or a Hub data set, without reading any rows."""
     name = os.path.expanduser(source)

@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 
 from ..modeling_cocondenser.errors import InputError
 from . import Columns, Document, Qrels, Source, TrainingExample, open_collection, read_documents, read_training_examples
 from .relevance import passage_key
 from .sampling import fingerprint_of
+from .sources import is_rereadable
 
 DOCUMENTS_IN_MEMORY = 200_000
 DEVELOPMENT_SPLITS = ("dev", "validation", "valid", "val")
@@ -19,13 +19,13 @@ HELD_OUT_SHARE, MOST_HELD_OUT, FEWEST_HELD_OUT = 0.1, 500, 3
 class Corpus:
     """Read once to count and fingerprint it. A large one is then read from its files again, as needed."""
 
-    def __init__(self, read: Callable[[], Iterable[Document]], is_rereadable: bool = True) -> None:
+    def __init__(self, read: Callable[[], Iterable[Document]], rereads: bool = True) -> None:
         self._read, self.size = read, 0
         kept: list[Document] = []
 
         def counted() -> Iterator[Document]:
             for self.size, document in enumerate(read(), start=1):
-                if self.size <= DOCUMENTS_IN_MEMORY or not is_rereadable:
+                if self.size <= DOCUMENTS_IN_MEMORY or not rereads:
                     kept.append(document)
                 yield document
 
@@ -78,7 +78,7 @@ class Task:
                 task.development = Judged(collection.queries(name), collection.qrels(name), [], f"the {name} split")
             return task
 
-        is_file = isinstance(corpus, str | os.PathLike) and not Path(corpus).is_fifo()
+        is_file = corpus is not None and is_rereadable(corpus)
         given = None if corpus is None else Corpus(lambda: read_documents(corpus, columns), is_file)
         looked_up = corpus if is_file else given
         examples, held = (

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain, islice
-from pathlib import Path
 
 from .columns import Columns
 from .documents import at_least_one, read_documents
 from .queries import read_queries
 from .records import Document, Source, TrainingExample
-from .sources import open_tables, source_name
+from .sources import is_rereadable, open_tables, source_name
 from .table import Table
 from .training_rows import TRAINING_ROWS, Draft, RowParser
 from .values import list_some, show
@@ -45,14 +43,13 @@ def read_training_examples(
             if not draft.example.query and queries is None:
                 raise table.error(number, "the query is given as an id. Name the file of its text with --queries.")
             # A first pass learns which documents are needed. Only rows that cannot be read twice stay in memory.
-            is_rereadable = isinstance(source, str | os.PathLike) and not Path(source).is_fifo()
             rest: Iterable[LocatedDraft] = chain([(table, number, draft)], drafts)
-            rest = rest if is_rereadable else list(rest)
+            rest = rest if is_rereadable(source) else list(rest)
             needed = {identifier for _, _, later in rest for identifier in later.document_ids()}
             documents = {} if corpus is None else {d.id: d for d in read_documents(corpus, columns) if d.id in needed}
             query_columns = columns and replace(columns, query=None, query_id=None)  # those are the training file's
             texts = {} if queries is None else read_queries(queries, query_columns)
-            for located in islice(read_drafts(), done, None) if is_rereadable else rest:
+            for located in islice(read_drafts(), done, None) if is_rereadable(source) else rest:
                 yield _complete(*located, documents, texts)
 
     return at_least_one(examples(read_drafts()), f"{name} holds no usable training rows.")

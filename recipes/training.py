@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..corpora import Columns
+from ..corpora.columns import FLAGGED_ROLES
 from ..model_cards import CARD_OPTIONS
 from ..modeling_cocondenser.errors import InputError
 from ..retrieval.processes import process_state
@@ -72,8 +73,7 @@ def column_options(columns: Columns | None) -> dict[str, Any]:
     given = {name: value for name, value in asdict(columns or Columns()).items() if value is not None}
     if given.get("group_by_title") is False:
         given["no_group_by_title"] = not given.pop("group_by_title")
-    hints = ("titles_file", "quoting", "group_by_title", "no_group_by_title")
-    return {name if name in hints else f"{name}_column": value for name, value in given.items()}
+    return {f"{name}_column" if name in FLAGGED_ROLES else name: value for name, value in given.items()}
 
 
 def push_run(folder: RunFolder, args: CachedTrainingArguments) -> str | None:

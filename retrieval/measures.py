@@ -14,6 +14,7 @@ from ..corpora import Qrels, Run
 from ..modeling_cocondenser.errors import InputError
 
 ANSWER_ACCURACY = "accuracy"
+TREC_DEPTH = 1000
 # Each family's name in trec_eval, without a cut-off and with one. None where that form does not exist.
 _FAMILIES = {
     "ndcg": ("ndcg", "ndcg_cut_{}"),
@@ -63,6 +64,11 @@ def deepest_cutoff(measures: Sequence[Measure]) -> int | None:
     """How many results per query the measures read; None if one reads them all."""
     cutoffs = [measure.cutoff for measure in measures if measure.cutoff]
     return max(cutoffs) if len(cutoffs) == len(measures) else None
+
+
+def search_depth(measures: Sequence[Measure]) -> int:
+    """How many results per query a search must return. Measures without a cut-off get TREC's usual depth."""
+    return max(measure.cutoff or TREC_DEPTH for measure in measures)
 
 
 def top_documents(results: Mapping[str, float], depth: int | None) -> list[str]:

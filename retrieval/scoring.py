@@ -21,13 +21,12 @@ from .evaluation_inputs import (
     as_qrels,
     as_queries,
 )
-from .measures import Measure, parse_measures, top_documents, trec_eval
+from .measures import Measure, parse_measures, search_depth, top_documents, trec_eval
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_METRICS = ("nDCG@10", "RR@10", "R@100")
 DEFAULT_ANSWER_METRICS = ("Accuracy@5", "Accuracy@20", "Accuracy@100")
-TREC_DEPTH = 1000
 
 
 @dataclass(frozen=True)
@@ -83,8 +82,7 @@ class Scorer:
 
     @property
     def depth(self) -> int:
-        """How many results per query a search must return. Measures without a cut-off get TREC's usual depth."""
-        return max(measure.cutoff or TREC_DEPTH for measure in self.measures)
+        return search_depth(self.measures)
 
     def labelled_queries(self, queries: QueriesSource) -> dict[str, str]:
         """The texts worth searching for."""

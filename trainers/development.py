@@ -8,7 +8,7 @@ import torch
 from accelerate.utils import gather_object
 
 from ..corpora import Document, Qrels, Run
-from ..retrieval.measures import parse_measures, trec_eval
+from ..retrieval.measures import parse_measures, search_depth, trec_eval
 from ..retrieval.processes import process_state
 from ..retrieval.reranking import score_candidates
 from ..retrieval.retrieve import retrieve
@@ -41,7 +41,7 @@ class Development:
         with torch.autocast(model.device.type, enabled=False):
             if self.reranks:
                 return self._score(score_candidates(model, self.candidates, self.documents, self.queries))
-            depth = max(measure.cutoff or 1000 for measure in parse_measures(self.metrics))
+            depth = search_depth(parse_measures(self.metrics))
             return self._score(search_together(model, list(self.documents.values()), self.queries, depth))
 
     def first_stage(self) -> dict[str, float]:
@@ -54,5 +54,5 @@ class Development:
 
     def _score(self, run: Run) -> dict[str, float]:
         measures = parse_measures(self.metrics)
-        values = trec_eval(run, {query: self.qrels[query] for query in self.queries}, measures, 1).values()
+        values = trec_eval(run, {query: self.qrels[query] for query in self.queries}, measures).values()
         return {measure.name: sum(row[measure.name] for row in values) / len(values) for measure in measures}
