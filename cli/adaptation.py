@@ -7,14 +7,16 @@ import shlex
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from ..model_cards import CARD_OPTIONS
+from ..recipes.plans import DEFAULT_MINUTES
+from ..recipes.usage import check_adaptation
 from .columns import add_column_options, columns_from
-from .common import Commands, add_command, print_json, print_table
+from .common import Commands, add_card_options, add_command, given, print_json, print_table
 
 if TYPE_CHECKING:
     from ..recipes.adaptation import AdaptationResult
 
 OPTIONS = ("model", "max_minutes", "keep_vectors", "data", "split", "strength", "split_long")
-CARD_OPTIONS = {"license": "of the weights", "data_name": "of the corpus", "data_terms": "of use of the corpus"}
 
 
 def add_commands(commands: Commands) -> None:
@@ -22,7 +24,13 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--corpus", metavar="PATH", help="a file, a folder or a Hub data set")
     parser.add_argument("--output", metavar="DIR", required=True, help="the model, with its index in DIR/index")
     parser.add_argument("--model", metavar="M", help="a Hub name or a folder (default: by the corpus's languages)")
-    parser.add_argument("--max-minutes", type=float, metavar="N", help="encoding included (default: 30)")
+    parser.add_argument(
+        "--max-minutes",
+        type=float,
+        default=DEFAULT_MINUTES,
+        metavar="N",
+        help="encoding included (default: %(default)g)",
+    )
     parser.add_argument(
         "--keep-vectors", action="store_true", help="change the query side only, so that stored vectors stay valid"
     )
@@ -34,16 +42,15 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--split-long", action=argparse.BooleanOptionalAction, help="split long documents into passages (the default)"
     )
-    card = parser.add_argument_group("for the model card")
-    for name, meaning in CARD_OPTIONS.items():
-        card.add_argument(f"--{name.replace('_', '-')}", metavar="TEXT", help=f"the {name.split('_')[-1]} {meaning}")
+    add_card_options(parser)
     add_column_options(parser)
 
 
 def run_adapt(arguments: argparse.Namespace) -> None:
+    check_adaptation(arguments.corpus, arguments.data, arguments.split, arguments.max_minutes, arguments.strength)
     from ..recipes.adaptation import adapt
 
-    options = {name: value for name in (*OPTIONS, *CARD_OPTIONS) if (value := getattr(arguments, name)) is not None}
+    options = given(arguments, *OPTIONS, *CARD_OPTIONS)
     result = adapt(arguments.corpus, arguments.output, columns=columns_from(arguments), **options)
     if arguments.json:
         print_json(asdict(result))

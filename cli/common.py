@@ -6,6 +6,7 @@ import argparse
 import json
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
@@ -21,10 +22,35 @@ def add_command(
     return parser
 
 
+def add_card_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("for the model card")
+    group.add_argument("--license", metavar="ID", help="of the weights, such as apache-2.0; none is assumed")
+    group.add_argument("--data-name", metavar="TEXT", help="what the card calls the last stage's training data")
+    group.add_argument("--data-terms", metavar="TEXT", help="the terms of that data")
+
+
 def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
     return int(text)
+
+
+def whole_number(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 0, not {text!r}")
+    return int(text)
+
+
+def positive_number(text: str) -> float:
+    with suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}")
+
+
+def given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of the named arguments that have a value, so that the others keep the function's defaults."""
+    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
 
 
 def is_first_process() -> bool:

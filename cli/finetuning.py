@@ -2,15 +2,16 @@
 
 import argparse
 from dataclasses import asdict
+from typing import Any
 
 from ..modeling_cocondenser.errors import InputError
+from ..recipes import usage
+from ..recipes.plans import DEPTH, POOL, RANKERS, TUNINGS
 from .columns import add_column_options, columns_from
-from .common import Commands, add_command, is_first_process, positive_int, print_json, print_table
+from .common import Commands, add_command, given, is_first_process, positive_int, print_json, print_table, whole_number
 from .training import SHARED_OPTIONS, add_model_and_output, add_training_command, options_from, print_ending
 
-RANKERS = ("dense", "twinbert", "colbert", "monobert")
-TUNINGS = "full, prompt, prefix, lora, lora-dense, ss-prefix, ss-lora, query-only, or two such as prefix,ss-lora"
-SOURCES = ("train", "corpus", "queries")
+TUNING_HELP = f"{', '.join(TUNINGS)}, or two such as prefix,ss-lora"
 
 
 def add_commands(commands: Commands) -> None:
@@ -18,9 +19,11 @@ def add_commands(commands: Commands) -> None:
     _add_sources(parser)
     parser.add_argument("--dev", metavar="PATH", help="with --train: development rows (default: some are held out)")
     parser.add_argument("--rounds", type=positive_int, metavar="N", help="2 mines negatives and trains again")
-    parser.add_argument("--negatives", type=int, metavar="PER_QUERY", help="hard ones (default: 1, or 7 within groups)")
+    parser.add_argument(
+        "--negatives", type=whole_number, metavar="PER_QUERY", help="hard ones (default: 1, or 7 within groups)"
+    )
     parser.add_argument("--ranker", choices=RANKERS, help="default: what the model is already, or else dense")
-    parser.add_argument("--tuning", metavar="NAME", help=f"{TUNINGS} (default: full)")
+    parser.add_argument("--tuning", metavar="NAME", help=f"{TUNING_HELP} (default: full)")
     parser.add_argument("--loss", choices=("contrastive", "triplet", "distill"), help="default: contrastive")
     parser.add_argument("--teacher", metavar="M", help="a cross-encoder to distil")
 
@@ -29,8 +32,14 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--output", required=True, metavar="FILE.jsonl", help="rows for finetune --train")
     _add_sources(parser)
     parser.add_argument("--split", help="with --data (default: train)")
-    parser.add_argument("--negatives", type=positive_int, metavar="PER_QUERY", help="default: 30")
-    parser.add_argument("--depth", type=positive_int, metavar="N", help="the hits they are drawn from (default: 200)")
+    parser.add_argument("--negatives", type=positive_int, default=POOL, metavar="PER_QUERY", help=f"default: {POOL}")
+    parser.add_argument(
+        "--depth",
+        type=positive_int,
+        default=DEPTH,
+        metavar="N",
+        help=f"the hits they are drawn from (default: {DEPTH})",
+    )
     parser.add_argument("--keep-negatives", action="store_true", help="add to the rows' own negatives")
     parser.add_argument("--teacher", metavar="M", help="a cross-encoder whose scores are written too")
     parser.add_argument("--seed", type=int, metavar="N")
@@ -54,7 +63,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--split", help="the judgements that are cut into folds (default: test)")
     parser.add_argument("--run", metavar="RUN", help="the candidates (default: BM25's)")
     parser.add_argument("--rankers", nargs="+", choices=RANKERS, help="default: the paper's three")
-    parser.add_argument("--tunings", nargs="+", metavar="NAME", help=f"{TUNINGS} (default: the paper's eleven)")
+    parser.add_argument("--tunings", nargs="+", metavar="NAME", help=f"{TUNING_HELP} (default: the paper's eleven)")
     parser.add_argument("--config", metavar="FILE", help="options in YAML")
     parser.epilog = (
         "Also --folds, --seeds, --epochs, --later-epochs, --updates, --top-k and most of finetune's options."
@@ -71,17 +80,25 @@ def _add_sources(parser: argparse.ArgumentParser) -> None:
     add_column_options(parser, training=True)
 
 
-def _given(arguments: argparse.Namespace, *names: str) -> dict:
-    return {name: value for name, value in options_from(arguments, *names).items() if value is not None}
+def _sources(arguments: argparse.Namespace) -> dict[str, Any]:
+    sources = given(arguments, "train", "corpus", "queries", "dev")
+    if arguments.data is not None and sources:
+        from ..corpora.task import check_sources
+
+        check_sources(arguments.data, None, *sources.values())
+    return sources
 
 
 def run_finetune(arguments: argparse.Namespace) -> None:
-    names = ("dev", "rounds", "negatives", "ranker", "tuning", "loss", "teacher")
-    options = options_from(arguments, *SHARED_OPTIONS, *SOURCES, *names)
+    names = ("rounds", "negatives", "ranker", "tuning", "loss", "teacher")
+    options = options_from(arguments, *SHARED_OPTIONS, *names)
+    config, sources = options.pop("config"), _sources(arguments)
+    usage.finetuning_options(config, options)
     from ..model_cards import STARTING_MODEL
     from ..recipes import finetune
 
-    result = finetune(arguments.model, arguments.data, arguments.output, columns=columns_from(arguments), **options)
+    options |= sources | {"config": config, "columns": columns_from(arguments)}
+    result = finetune(arguments.model, arguments.data, arguments.output, **options)
     if not is_first_process():
         return
     if arguments.json:
@@ -102,7 +119,8 @@ def run_finetune(arguments: argparse.Namespace) -> None:
 
 
 def run_mine(arguments: argparse.Namespace) -> None:
-    options = _given(arguments, *SOURCES, "split", "negatives", "depth", "keep_negatives", "teacher", "seed")
+    options = _sources(arguments) | given(arguments, "split", "negatives", "depth", "keep_negatives", "teacher", "seed")
+    usage.check_mining(arguments.output, arguments.negatives, arguments.depth)
     from ..recipes import mine
 
     result = mine(arguments.model, arguments.data, arguments.output, columns=columns_from(arguments), **options)
@@ -136,7 +154,9 @@ def run_rerank(arguments: argparse.Namespace) -> None:
 
 
 def run_protocol(arguments: argparse.Namespace) -> None:
-    options = _given(arguments, "split", "run", "rankers", "tunings", "config")
+    options = options_from(arguments)
+    usage.protocol_options(arguments.config, arguments.tunings or (), options)
+    options |= given(arguments, "split", "run", "rankers", "tunings", "config")
     from .. import recipes
 
     inputs = (arguments.model, arguments.data, arguments.output)

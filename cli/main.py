@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from ..modeling_cocondenser.errors import InputError
 from . import adaptation, evaluation, finetuning, indexing, publishing, training
+from .inputs import require_inputs
 
 
 class Parser(argparse.ArgumentParser):
@@ -31,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
+        require_inputs(arguments)
         arguments.run_command(arguments)
     except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -2,9 +2,10 @@
 
 import argparse
 from dataclasses import asdict
-from typing import Any
 
-from .common import Commands, add_command, print_json
+from ..model_cards import CARD_OPTIONS
+from ..recipes.usage import check_card
+from .common import Commands, add_card_options, add_command, given, print_json
 
 
 def add_commands(commands: Commands) -> None:
@@ -31,22 +32,15 @@ def add_commands(commands: Commands) -> None:
 
 def _add_folder_and_card_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="a saved model")
-    parser.add_argument("--license", metavar="ID", help="of the weights, such as apache-2.0; none is assumed")
-    parser.add_argument("--data-name", metavar="TEXT", help="what the card calls the last stage's training data")
-    parser.add_argument("--data-terms", metavar="TEXT", help="the terms of that data")
-
-
-def _card_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    from ..model_cards import CARD_OPTIONS
-
-    return {name: getattr(arguments, name) for name in CARD_OPTIONS}
+    add_card_options(parser)
 
 
 def run_card(arguments: argparse.Namespace) -> None:
+    check_card(arguments.evaluate, arguments.evaluate_name, arguments.baseline)
     from ..recipes.cards import update_card
 
-    options = {name: getattr(arguments, name) for name in ("evaluate", "evaluate_name", "split", "baseline")}
-    card = update_card(arguments.folder, **options, **_card_options(arguments))
+    options = given(arguments, "evaluate", "evaluate_name", "split", "baseline")
+    card = update_card(arguments.folder, **options, **given(arguments, *CARD_OPTIONS))
     if arguments.json:
         return print_json({"card": str(card)})
     print(f"The card is {card}")
@@ -55,7 +49,7 @@ def run_card(arguments: argparse.Namespace) -> None:
 def run_push(arguments: argparse.Namespace) -> None:
     from ..model_cards import push
 
-    options = {"private": not arguments.public, "branch": arguments.branch, **_card_options(arguments)}
+    options = {"private": not arguments.public, "branch": arguments.branch, **given(arguments, *CARD_OPTIONS)}
     published = push(arguments.folder, arguments.repository, arguments.version, **options)
     if arguments.json:
         return print_json(asdict(published))

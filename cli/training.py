@@ -6,10 +6,20 @@ from dataclasses import asdict
 from typing import Any
 
 from ..modeling_cocondenser.errors import InputError
+from ..recipes import usage
+from ..recipes.plans import LAYOUTS, OBJECTIVES
 from .columns import add_column_options, columns_from
-from .common import Commands, add_command, is_first_process, positive_int, print_json, print_table
+from .common import (
+    Commands,
+    add_command,
+    is_first_process,
+    positive_int,
+    positive_number,
+    print_json,
+    print_table,
+    whole_number,
+)
 
-OBJECTIVES = ("condenser", "cocondenser", "cotmae", "ict", "crop", "retromae")
 SHARED_OPTIONS = ("max_steps", "max_minutes", "batch_size", "learning_rate", "max_length", "seed", "config")
 MORE_OPTIONS = (
     "Any field of TrainingArguments is an option too (--save-steps 100, --bf16), as are the model's settings "
@@ -31,7 +41,7 @@ def add_commands(commands: Commands) -> None:
 
     parser = add_command(commands, "convert", "Rewrite a Condenser, CoT-MAE or Tevatron checkpoint.", run_convert)
     add_model_and_output(parser)
-    parser.add_argument("--layout", choices=("condenser", "cocondenser", "cotmae", "tevatron"), help="default: detect")
+    parser.add_argument("--layout", choices=LAYOUTS, help="default: detect")
     parser.epilog = "The model's settings are options too (--skip-from 6, --passage-max-length 256)."
 
 
@@ -46,11 +56,13 @@ def add_training_command(commands: Commands, name: str, summary: str, run: Any) 
     parser.epilog = MORE_OPTIONS
     add_model_and_output(parser)
     parser.add_argument("--max-steps", type=positive_int, metavar="N", help="updates")
-    parser.add_argument("--max-minutes", type=float, metavar="N", help="the schedule fits itself to the time")
+    parser.add_argument("--max-minutes", type=positive_number, metavar="N", help="the schedule fits itself to the time")
     parser.add_argument("--batch-size", type=positive_int, metavar="N", help="examples per update, over all processes")
-    parser.add_argument("--learning-rate", type=float, metavar="RATE", help="default: to suit the model's size")
+    parser.add_argument(
+        "--learning-rate", type=positive_number, metavar="RATE", help="default: to suit the model's size"
+    )
     parser.add_argument("--max-length", type=positive_int, metavar="TOKENS", help="of a span or a passage")
-    parser.add_argument("--seed", type=int, metavar="N")
+    parser.add_argument("--seed", type=whole_number, metavar="N")
     parser.add_argument("--config", metavar="FILE|PRESET", help="options in YAML, or a paper's preset")
     return parser
 
@@ -92,17 +104,21 @@ def print_ending(result: Any) -> None:
 
 def run_pretrain(arguments: argparse.Namespace) -> None:
     options = options_from(arguments, *SHARED_OPTIONS, "objective", "streaming", "general_corpus", "any_corpus")
+    config, general_corpus = options.pop("config"), options.pop("general_corpus")
+    usage.check_pretraining(config, general_corpus, options)
     from ..recipes import pretrain
 
-    result = pretrain(arguments.model, arguments.corpus, arguments.output, columns=columns_from(arguments), **options)
+    options |= {"config": config, "general_corpus": general_corpus, "columns": columns_from(arguments)}
+    result = pretrain(arguments.model, arguments.corpus, arguments.output, **options)
     _print_result(arguments, result)
 
 
 def run_convert(arguments: argparse.Namespace) -> None:
-    options = options_from(arguments, "layout")
+    options = options_from(arguments)
+    usage.check_conversion(options)
     from ..recipes import convert
 
-    result = convert(arguments.model, arguments.output, **options)
+    result = convert(arguments.model, arguments.output, arguments.layout, **options)
     if arguments.json:
         return print_json(result)
     print(f"Read the {result['layout']} layout. The {result['class']} is in {result['output']}")

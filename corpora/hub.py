@@ -22,15 +22,19 @@ _FILE_SUFFIXES = (*TABLE_SUFFIXES, *PROSE_SUFFIXES, ".run", ".trec", ".qrels", "
 _TIMEOUT_SECONDS = 5
 
 
-def open_hub_folder(name: str) -> Folder | None:
-    """The data set `owner/name[@revision][:config[:split]]`. None if `name` is rather a mistyped path."""
+def match_hub_name(name: str) -> re.Match[str] | None:
+    """The parts of `owner/name[@revision][:config[:split]]`. None if `name` is rather a mistyped path."""
     match = _NAME.fullmatch(name)
+    if match is None or match["prefix"]:
+        return match
+    return None if Path(match["repo"]).parent.is_dir() or format_suffix(match["repo"]) in _FILE_SUFFIXES else match
+
+
+def open_hub_folder(name: str) -> Folder | None:
+    match = match_hub_name(name)
     if match is None:
         return None
-    repo = match["repo"]
-    if not match["prefix"] and (Path(repo).parent.is_dir() or format_suffix(repo) in _FILE_SUFFIXES):
-        return None
-    folder = _list_files(repo, match["revision"])
+    folder = _list_files(match["repo"], match["revision"])
     folder.config, folder.split, folder.is_on_hub = match["config"] or None, match["split"], True
     return folder
 

@@ -67,10 +67,7 @@ class Task:
         split: str = "train",
     ) -> "Task":
         """A collection's split, or training rows. Without a corpus, the rows' own passages are one."""
-        if (data is None) == (train is None):
-            raise InputError("Give either --data (a BEIR folder) or --train (training rows).")
-        if data is not None and any(source is not None for source in (corpus, queries, dev)):
-            raise InputError("--data has its own corpus and queries; --corpus, --queries and --dev go with --train.")
+        check_sources(data, train, corpus, queries, dev)
         if data is not None:
             collection = open_collection(data, columns)
             task = cls(collection.examples(split), Corpus(lambda: collection.documents(split)))
@@ -97,6 +94,13 @@ class Task:
             held = set(sorted(keys, key=lambda query: (keys[query], query))[:count])
             self.development = _judged([e for e in self.examples if e.query in held], "held out from training")
             self.examples = [example for example in self.examples if example.query not in held]
+
+
+def check_sources(data: object, train: object, *with_train: object) -> None:
+    if (data is None) == (train is None):
+        raise InputError("Give either --data (a BEIR folder) or --train (training rows).")
+    if data is not None and any(source is not None for source in with_train):
+        raise InputError("--data has its own corpus and queries; --corpus, --queries and --dev go with --train.")
 
 
 def _judged(examples: list[TrainingExample], origin: str) -> Judged:

@@ -20,14 +20,15 @@ from .adapting import Adaptation, Outcome, plain_encoder
 from .budget import Budget, in_words
 from .checking import METRIC
 from .output import RunFolder, open_run_folder
+from .plans import DEFAULT_MINUTES
 from .pretraining import pretrain
 from .remembering import RememberedEncoder
 from .survey import Survey, survey_corpus
 from .training import column_options, connect_processes, weights_digest
+from .usage import check_adaptation
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_MINUTES = 30.0
 PRETRAINING_SHARE = 0.5
 INDEX, WORK = "index", ".work"
 MOST_DOCUMENTS_FOR_BM25 = 200_000  # its terms are counted in memory
@@ -77,7 +78,7 @@ def adapt(
     nothing; its corpus is used if `corpus` is None. `strength` scales the lexical evidence, which is 1 by default.
     """
     budget = Budget(max_minutes)
-    _check_options(corpus, data, split, max_minutes, strength)
+    check_adaptation(corpus, data, split, max_minutes, strength)
     check_license(license)
     processes = connect_processes({})
     if processes.count > 1:
@@ -120,17 +121,6 @@ def adapt(
             del outcome
         del job, start, survey
         return _finish_index(folder, result, documents, budget, progress)
-
-
-def _check_options(corpus: Any, data: Any, split: str | None, max_minutes: float, strength: float | None) -> None:
-    if corpus is None and data is None:
-        raise InputError("Give the documents as --corpus, or a collection as --data.")
-    if split is not None and data is None:
-        raise InputError("--split chooses judgements from --data; pass --data too, or leave --split out.")
-    if not max_minutes > 0:
-        raise InputError(f"--max-minutes is {max_minutes}; give a number above 0.")
-    if strength is not None and not 0 <= strength <= 10:
-        raise InputError(f"--strength is {strength}; give a number from 0 to 10. The default is 1.")
 
 
 def _judgements(data: Any, split: str | None, columns: Columns | None) -> tuple[dict[str, str], Qrels, str | None]:

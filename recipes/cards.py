@@ -4,13 +4,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .. import retrieval
 from ..model_cards import STARTING_MODEL, THIS_MODEL
 from ..model_cards.card import is_users_own, save_card
 from ..model_cards.files import CARD, read_model_config
 from ..model_cards.lineage import Lineage, Results
 from ..model_cards.privacy import hub_repository
-from ..modeling_cocondenser import DenseRetriever, InputError
+from ..modeling_cocondenser import InputError
+from .usage import check_card
 
 
 def update_card(
@@ -28,6 +28,7 @@ def update_card(
 
     Results stand beside BM25's and those of `baseline`, by default the Hub model that training started from.
     """
+    check_card(evaluate, evaluate_name, baseline)
     path = Path(folder)
     read_model_config(path)
     lineage = Lineage.read(path)
@@ -37,8 +38,6 @@ def update_card(
     if evaluate is not None:
         results = _measure(path, lineage, evaluate, evaluate_name or hub_repository(evaluate), split, baseline)
         lineage.results = [results, *(earlier for earlier in lineage.results if earlier.data != results.data)]
-    elif evaluate_name or baseline:
-        raise InputError("--evaluate-name and --baseline go with --evaluate BEIR_DIR.")
     save_card(path, lineage)
     return path / CARD
 
@@ -46,6 +45,9 @@ def update_card(
 def _measure(folder: Path, lineage: Lineage, data: Any, name: str | None, split: str, baseline: Any) -> Results:
     if not name:
         raise InputError("A card holds no local path, so name the collection with --evaluate-name.")
+    from .. import retrieval
+    from ..modeling_cocondenser import DenseRetriever  # only results need torch
+
     systems: dict[str, Any] = {THIS_MODEL: folder}
     if baseline is not None:
         systems[hub_repository(baseline) or STARTING_MODEL] = baseline

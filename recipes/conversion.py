@@ -5,30 +5,24 @@ from pathlib import Path
 from typing import Any
 
 from .. import modeling_cocondenser as modeling
-from ..model_cards import CARD_OPTIONS, Stage, check_license, write_card
+from ..model_cards import CARD_OPTIONS, Stage, write_card
 from ..modeling_cocondenser import InputError, Settings
 from ..modeling_cocondenser.loading import find_file, read_tensors
 from ..modeling_cocondenser.settings import override
 from ..modeling_cocondenser.source import TEVATRON_SETTINGS
-from .options import options_of, refuse_unknown, typed
+from .options import options_of, typed
 from .output import open_run_folder
+from .plans import LAYOUTS
 from .training import connect_processes, weights_digest
-
-LAYOUTS = {
-    "condenser": "CondenserForPretraining",
-    "cocondenser": "CoCondenserForPretraining",
-    "cotmae": "CoTMAEForPretraining",
-    "tevatron": "DenseRetriever",
-}
+from .usage import check_conversion
 
 
 def convert(
     model: str | os.PathLike[str], output: str | os.PathLike[str], layout: str | None = None, **settings: Any
 ) -> dict[str, Any]:
     """Read a checkpoint in one of `LAYOUTS`, tensors only, and save it. Missing and unused tensors are logged."""
-    refuse_unknown(settings, (Settings,), CARD_OPTIONS, "convert")
+    check_conversion(settings)
     described = {name: typed(name, settings.pop(name), str) for name in CARD_OPTIONS if settings.get(name) is not None}
-    check_license(described.get("license"))
     layout = layout or detect_layout(model)
     if layout not in LAYOUTS:
         raise InputError(f"--layout {layout} is unknown; choose from {', '.join(LAYOUTS)}.")

@@ -8,13 +8,12 @@ from ..corpora.task import Corpus, Judged
 from ..retrieval.mining import Search, search_in_blocks
 from ..trainers import Development
 
-DOCUMENTS = 6000
 MOST_QUERIES = 1000
 CANDIDATES = 20
 
 
 def build_development(
-    judged: Judged, corpus: Corpus, bm25: Search, work: Path, *, reranks: bool, most_documents: int = DOCUMENTS
+    judged: Judged, corpus: Corpus, bm25: Search, work: Path, *, reranks: bool, most_documents: int
 ) -> Development:
     """Over the whole corpus if it is small. Otherwise, and for rerankers, over BM25's hits for fewer queries."""
     is_whole = not reranks and corpus.size <= most_documents

@@ -18,40 +18,21 @@ from ..corpora.task import Task
 from ..model_cards import STARTING_MODEL, THIS_MODEL, Stage, write_card
 from ..modeling_cocondenser import InputError, Settings
 from ..retrieval.mining import DenseSearch, LexicalSearch, Search, mine_negatives
-from ..trainers import CachedTrainingArguments, Development
+from ..trainers import Development
 from ..trainers.tuning import TuningOptions, check_tunings
 from .defaults import finetuning_defaults, tuning_defaults
-from .development import DOCUMENTS, build_development
-from .mining import DEPTH, POOL, load_teacher, with_both_pools
-from .options import merged, options_of, preset_names, read_config, refuse_unknown, typed
+from .development import build_development
+from .mining import load_teacher, with_both_pools
+from .options import merged, options_of, options_of_all, preset_names, typed
 from .output import RunFolder, open_run_folder
-from .stages import Trained, open_ranker, ranker_of, train_stage, tunings_of
+from .plans import Plan, tunings_of
+from .stages import Trained, open_ranker, ranker_of, train_stage
 from .training import TrainingResult, column_options, connect_processes, push_run, run_identity, training_arguments
+from .usage import check_rounds, finetuning_options
 
 logger = logging.getLogger(__name__)
 
 SEARCHES = "searches"
-PASSAGE_SETTINGS = ("pooling", "similarity", "normalize", "passage_max_length", "passage_prompt", "title_separator")
-
-
-@dataclass(frozen=True)
-class Plan:
-    """The options that shape a whole job, and not one of its stages."""
-
-    rounds: int = 1
-    later_epochs: float | None = None  # replaces num_train_epochs in every stage after the first
-    negative_pool: int = POOL  # kept for each query from BM25, and again from each round of mining
-    mining_depth: int = DEPTH
-    separate_pools: bool = False  # after mining, a query appears twice: with its old negatives, and with the new
-    require_negatives: bool = False  # skip the rows that bring no negatives, and do not ask BM25 for some
-    hold_out: bool = True
-    keep_best: bool = True
-    dev_documents: int = DOCUMENTS
-
-    def __post_init__(self) -> None:
-        for name in ("rounds", "later_epochs", "negative_pool", "mining_depth", "dev_documents"):
-            if (value := getattr(self, name)) is not None and not value > 0:
-                raise InputError(f"{name}={value} must be above 0.")
 
 
 @dataclass
@@ -82,11 +63,7 @@ def finetune(
     """
     if output is None:
         raise InputError("Give --output, the folder for the model.")
-    options = merged(read_config(config), options)
-    owners = (Plan, Sampling, TuningOptions, Settings, CachedTrainingArguments)
-    refuse_unknown(options, owners, ("ranker", "tuning", "teacher", "max_length", "revision"), "finetune")
-    if "max_length" in options:
-        options["passage_max_length"] = options.pop("max_length")
+    options = finetuning_options(config, options)
     processes = connect_processes(options)
     arguments = training_arguments(Path(output), options)  # bad options fail before any work
 
@@ -119,12 +96,12 @@ class _Job:
         self.hub = {"revision": options["revision"]} if "revision" in options else {}
         self.ranker = typed("ranker", options.get("ranker") or ranker_of(name, **self.hub), str)
         self.tunings = tunings_of(options.get("tuning", "full"))
-        options = {"loss": "distill" if "teacher" in options else "contrastive"} | options
         self.settings = options_of(Settings, options)
         self.start = self._open(name)
         self.options = merged(finetuning_defaults(self.start), options) | {"ranker": self.ranker}
         self.sampling = Sampling(**options_of(Sampling, self.options))
-        self._check()
+        check_tunings(self.start, self.tunings, TuningOptions(**options_of(TuningOptions, self.options)))
+        check_rounds(self.options)
         self.teacher: Teacher | None = None
         self.teacher_digest: str | None = None
         if "teacher" in options:
@@ -135,20 +112,8 @@ class _Job:
         options = self.hub | self.settings if name is self.name else {}
         return open_ranker(self.ranker, name, self.seed, **options).to(self.folder.processes.device)
 
-    def _check(self) -> None:
-        check_tunings(self.start, self.tunings, TuningOptions(**options_of(TuningOptions, self.options)))
-        distils, has_teacher = self.start.settings.loss == "distill", "teacher" in self.options
-        if has_teacher and not distils:
-            raise InputError(f"--teacher has no effect with --loss {self.start.settings.loss}; leave one out.")
-        if self.plan.rounds > 1 and (self.ranker != "dense" or not self.sampling.negatives):
-            raise InputError("--rounds needs --ranker dense and --negatives above 0; for others, `mine` first.")
-        if self.plan.rounds > 1 and distils and not has_teacher:
-            raise InputError("Mined negatives have no scores to distil; with --rounds, give a --teacher.")
-        if self.tunings == ["query-only"] and (changed := [s for s in PASSAGE_SETTINGS if s in self.settings]):
-            raise InputError(f"Setting {changed[0]} would change the passage vectors that query-only keeps.")
-
     def identify(self, task: Task) -> dict[str, Any]:
-        shape = {n: v for owner in (Plan, Sampling, TuningOptions) for n, v in options_of(owner, self.options).items()}
+        shape = options_of_all((Plan, Sampling, TuningOptions), self.options)
         judged = task.development and [task.development.queries, task.development.qrels]
         self.identity = (
             {"ranker": self.ranker, "tuning": ",".join(self.tunings), "teacher": self.teacher_digest}

@@ -13,7 +13,6 @@ from ..corpora import Columns, Document, Source, TrainingExample
 from ..corpora.finetuning import Teacher
 from ..corpora.sampling import fingerprint_of
 from ..corpora.task import Task
-from ..modeling_cocondenser import InputError
 from ..retrieval.encoding import load_encoder
 from ..retrieval.evaluation_inputs import require_new_file
 from ..retrieval.manifest import replacing
@@ -21,9 +20,10 @@ from ..retrieval.mining import DenseSearch, LexicalSearch, mine_negatives
 from ..retrieval.processes import Processes
 from ..retrieval.reranking import load_ranker
 from .output import open_run_folder
+from .plans import DEPTH, POOL
 from .training import connect_processes, weights_digest
+from .usage import check_mining
 
-POOL, DEPTH = 30, 200  # the coCondenser paper's
 QUERIES_PER_TEACHER_CALL = 32
 
 
@@ -62,11 +62,8 @@ def mine(
     They replace the rows' own, unless `keep_negatives`. A `teacher` adds scores for distillation.
     An interrupted call carries on from the folder `output` + ".work".
     """
-    if output is None or Path(output).suffix != ".jsonl":
-        raise InputError("Give --output, a file whose name ends in .jsonl.")
-    if not 1 <= negatives <= depth:
-        raise InputError(f"--negatives {negatives} cannot be drawn from --depth {depth}.")
-    path, processes = Path(output), connect_processes({})
+    path = check_mining(output, negatives, depth)
+    processes = connect_processes({})
     processes.on_first(lambda: require_new_file(path, "--output"))
     encoder = None if model == "bm25" else load_encoder(model)
     score = None if teacher is None else load_teacher(teacher)[0]

@@ -2,12 +2,10 @@
 
 import difflib
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, get_args, get_origin
-
-import yaml
 
 from ..modeling_cocondenser.errors import InputError
 
@@ -21,6 +19,8 @@ def preset_names() -> list[str]:
 def read_config(config: str | os.PathLike[str] | None) -> dict[str, Any]:
     if config is None:
         return {}
+    import yaml
+
     path = PRESETS / f"{config}.yaml" if config in preset_names() else Path(config)
     if not path.is_file():
         raise InputError(f"--config {config}: no such file, and no such preset ({', '.join(preset_names())}).")
@@ -47,12 +47,15 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def refuse_unknown(options: Mapping[str, Any], owners: Collection[Any], others: Collection[str], job: str) -> None:
     known = {field.name for owner in owners for field in fields(owner) if field.init}.union(others)
-    for name in options.keys() - known:
-        guesses = [f"--{guess.replace('_', '-')}" for guess in difflib.get_close_matches(name, known, 1)]
-        hint = f" Did you mean {guesses[0]}?" if guesses else ""
-        raise InputError(f"--{name.replace('_', '-')} is not an option of {job}.{hint}")
+    for name in sorted(options.keys() - known):
+        hint = "".join(f" Did you mean {flag(guess)}?" for guess in difflib.get_close_matches(name, known, 1))
+        raise InputError(f"{flag(name)} is not an option of {job}.{hint}")
 
 
 def options_of(owner: Any, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,19 +64,25 @@ def options_of(owner: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: typed(name, value, hints[name]) for name, value in options.items() if name in hints}
 
 
+def options_of_all(owners: Iterable[Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for owner in owners for name, value in options_of(owner, options).items()}
+
+
 def typed(name: str, value: Any, hint: Any) -> Any:
     """Command lines give text, and so does YAML for a number such as 1e-4."""
+    if hint is Any:
+        return value
     kinds = (hint,) if get_origin(hint) is None else get_args(hint)
     kind = next((kind for kind in (float, int, bool) if kind in kinds), None)
     if kind is None and (value is True or (hint is str and not isinstance(value, str))):
-        raise InputError(f"--{name.replace('_', '-')} takes text, not {value!r}.")
+        raise InputError(f"{flag(name)} takes text, not {value!r}.")
     if kind is None or (str in kinds and isinstance(value, str)):
         return value
     try:
         if kind is bool:
             return {"true": True, "false": False}[str(value).lower()]
         number = kind(str(value))
-    except (KeyError, ValueError):
+        return int(number) if name.endswith("_steps") and number >= 1 else number
+    except (KeyError, ValueError, OverflowError):
         expected = {float: "a number", int: "a whole number", bool: "true or false"}[kind]
-        raise InputError(f"--{name.replace('_', '-')} takes {expected}, not {value!r}.") from None
-    return int(number) if name.endswith("_steps") and number >= 1 else number
+        raise InputError(f"{flag(name)} takes {expected}, not {value!r}.") from None

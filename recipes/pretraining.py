@@ -18,18 +18,17 @@ from ..model_cards import STARTING_MODEL, THIS_MODEL, Stage
 from ..modeling_cocondenser import InputError, Settings
 from ..modeling_cocondenser.loading import read_json
 from ..retrieval import BM25
-from ..trainers import CachedTrainingArguments, PretrainingTrainer
+from ..trainers import PretrainingTrainer
 from ..trainers.pretraining import probe_mrr
 from ..trainers.processes import Processes
 from .defaults import pretraining_defaults, pretraining_epochs
-from .options import merged, options_of, preset_names, read_config, refuse_unknown, typed
+from .options import merged, options_of, preset_names, read_config, typed
 from .output import RunFolder, open_run_folder
 from .training import TrainingResult, column_options, connect_processes, push_run, run_identity, training_arguments
+from .usage import DATA_OPTIONS, check_pretraining
 
 logger = logging.getLogger(__name__)
 
-DATA_OPTIONS = {"streaming": bool, "document_length": int, "hold_out": bool}
-OWN_OPTIONS = ("objective", "revision", "paper_corpus", "any_corpus", *DATA_OPTIONS)
 SAMPLE_SIZE = 1000  # documents read to tell whether a corpus is a preset's
 PROBE_NOTE = (
     "The probe needs no labels: a sentence of each held-out document must find the rest of that document among "
@@ -53,6 +52,7 @@ def pretrain(
     of `Settings` and of `CachedTrainingArguments`. A config with `first_stage` runs that other config first,
     on `general_corpus` if there is one, in the folder `output` + "-stage-1".
     """
+    check_pretraining(config, general_corpus, options, SAMPLERS)
     configured = read_config(config)
     if first_stage := configured.pop("first_stage", None):
         if "first_stage" in read_config(first_stage):
@@ -69,10 +69,6 @@ def pretrain(
         own |= {} if general_corpus is None else {"data_name": None, "data_terms": None}
         pretrain(model, stage_corpus, stage_output, config=first_stage, columns=columns, **options | own)
         model, options["revision"] = stage_output, None
-    elif general_corpus is not None:
-        raise InputError(
-            "--general-corpus is for a config with two stages, such as condenser-then-cocondenser-msmarco."
-        )
     options = merged(configured, options)
     preset = str(config) if config in preset_names() and _paper_corpus(options) else None
     return _pretrain(model, corpus, Path(output), columns, options, preset)
@@ -83,12 +79,7 @@ def _pretrain(
 ) -> TrainingResult:
     processes = connect_processes(options)
     objective = options.get("objective", "cocondenser")
-    if objective not in SAMPLERS:
-        raise InputError(f"--objective {objective} is unknown; choose from {', '.join(SAMPLERS)}.")
     sampler_class = SAMPLERS[objective]
-    refuse_unknown(
-        options, (sampler_class, Settings, CachedTrainingArguments), OWN_OPTIONS, f"the {objective} objective"
-    )
     set_seed(training_arguments(output, options).seed)  # new heads are drawn from it
 
     with open_run_folder(output, processes) as folder:

@@ -19,16 +19,17 @@ from ..modeling_cocondenser import InputError, Settings
 from ..retrieval import BM25
 from ..retrieval.evaluation_inputs import RunSource, as_run
 from ..retrieval.measures import top_documents
-from ..trainers import CachedTrainingArguments, Development
+from ..trainers import Development
 from ..trainers.tuning import TWO_SIDED, TuningOptions, check_tunings
-from .options import merged, options_of, read_config, refuse_unknown
+from .options import options_of, options_of_all
 from .output import open_run_folder
-from .stages import open_ranker, train_stage, tunings_of
+from .plans import Design, tunings_of
+from .stages import open_ranker, train_stage
 from .training import connect_processes, run_identity, training_arguments
+from .usage import protocol_options
 
 logger = logging.getLogger(__name__)
 
-PRESET = "protocol-semi-siamese"
 METRICS = ("P@20", "nDCG@5", "nDCG@20")
 PAPER_TUNINGS = (
     *("full", "prompt", "prefix", "lora", "lora-dense", "prefix,lora", "lora,prefix"),
@@ -41,21 +42,6 @@ PAPER_SETTINGS: dict[str, dict[str, Any]] = {
     "twinbert": {"query_max_length": 22, "passage_max_length": 491, "document_max_length": 800},
     "colbert": {"query_max_length": 21, "passage_max_length": 512, "score_prompt": True},
 }
-
-
-@dataclass(frozen=True)
-class Design:
-    folds: int = 5
-    seeds: int = 3
-    epochs: int = 30
-    later_epochs: int = 10  # of a hybrid's second module
-    updates: int = 64  # in what the paper calls an epoch
-    top_k: int = 100  # candidates per query
-    backbone_learning_rate: float = 2e-5  # under full tuning
-
-    def __post_init__(self) -> None:
-        if self.folds < 3 or not min(vars(self).values()) > 0:
-            raise InputError("The protocol needs at least 3 folds, and its other counts and rates above 0.")
 
 
 @dataclass
@@ -114,13 +100,7 @@ def run_protocol(
     Each of the split's folds is tested once, by a model that the next fold validated and the others trained.
     Calling it again resumes, also with more rankers or tunings. The table is written to `output`/table.md.
     """
-    options = merged(read_config(PRESET), read_config(config), options)
-    owners = (Design, Sampling, TuningOptions, Settings, CachedTrainingArguments)
-    refuse_unknown(options, owners, ("max_length",), "protocol")
-    if fixed := options.keys() & {"max_steps", "max_minutes", "num_train_epochs", "eval_steps", "push_to_hub"}:
-        raise InputError(f"{min(fixed)} does not apply to the protocol, whose runs last --epochs of --updates.")
-    if "max_length" in options:
-        options["passage_max_length"] = options.pop("max_length")
+    options = protocol_options(config, tunings, options)
     design, processes = Design(**options_of(Design, options)), connect_processes(options)
     first_seed = training_arguments(Path(output), options).seed
     methods = [
@@ -136,7 +116,8 @@ def run_protocol(
         for ranker, tuning in methods:
             start = experiment.open(ranker, tuning, first_seed)
             check_tunings(start, tunings_of(tuning), TuningOptions(**options_of(TuningOptions, options)))
-        shape = {n: v for owner in owners[:4] for n, v in options_of(owner, options).items() if n != "seeds"}
+        shape = options_of_all((Design, Sampling, TuningOptions, Settings), options)
+        shape.pop("seeds", None)  # a rerun may add some
         backbone = open_ranker("dense", model, first_seed)
         folder.claim(run_identity("protocol", backbone, fingerprint_of([experiment.whole]), options) | shape)
         rows = []

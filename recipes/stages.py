@@ -18,16 +18,10 @@ from ..modeling_cocondenser.modeling_monobert import is_cross_encoder
 from ..trainers import Development, RetrieverTrainer, tune
 from ..trainers.tuning import TuningOptions
 from .options import options_of
+from .plans import RANKERS
 from .training import training_arguments
 
 logger = logging.getLogger(__name__)
-
-RANKERS = {
-    "dense": "DenseRetriever",
-    "twinbert": "TwinBertRanker",
-    "colbert": "ColBertRanker",
-    "monobert": "MonoBertRanker",
-}
 
 
 def ranker_of(name: Any, **hub: Any) -> str:
@@ -45,13 +39,6 @@ def open_ranker(ranker: str, name: Any, seed: int, **options: Any) -> Any:
     if model.settings.document_max_length and not model.has_windows:
         raise InputError("--document-max-length is for twinbert and monobert; the other rankers read --max-length.")
     return model
-
-
-def tunings_of(option: Any) -> list[str]:
-    names = [str(name).strip() for name in (option.split(",") if isinstance(option, str) else option)]
-    if not 1 <= len(names) <= 2:
-        raise InputError(f"--tuning takes one name, or two in order such as prefix,ss-lora; not {option!r}.")
-    return names
 
 
 @dataclass

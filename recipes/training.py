@@ -41,12 +41,6 @@ def connect_processes(options: Mapping[str, Any]) -> Processes:
 
 
 def training_arguments(output: Path, options: Mapping[str, Any]) -> CachedTrainingArguments:
-    for name in ("output_dir", "resume_from_checkpoint"):
-        if name in options:
-            raise InputError(f"{name} is not needed: a run writes to --output, and resumes from there by itself.")
-    for name in ("hub_model_id", "hub_version"):
-        if name in options and "push_to_hub" not in options:
-            raise InputError(f"--{name.replace('_', '-')} has no effect without --push-to-hub; add that.")
     try:
         return CachedTrainingArguments(output_dir=str(output), **options_of(CachedTrainingArguments, options))
     except (TypeError, ValueError) as error:

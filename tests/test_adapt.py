@@ -215,9 +215,9 @@ def test_a_raw_backbone_is_pretrained_first(backbone_of, tmp_path, monkeypatch):
     ("options", "message"),
     [
         ([], "--corpus"),
-        (["--corpus", "c", "--max-minutes", "0"], "above 0"),
-        (["--corpus", "c", "--strength", "-1"], "from 0 to 10"),
-        (["--corpus", "c", "--split", "dev"], "--data"),
+        (["--corpus", ".", "--max-minutes", "0"], "above 0"),
+        (["--corpus", ".", "--strength", "-1"], "from 0 to 10"),
+        (["--corpus", ".", "--split", "dev"], "--data"),
     ],
 )
 def test_mistakes_name_the_remedy(tmp_path, run, options, message):

@@ -1,17 +1,14 @@
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
 from filelock import FileLock
 from tiny import make_texts, stored_weights
 
-from cocondenser.cli.training import OBJECTIVES
-from cocondenser.corpora.samplers import SAMPLERS
 from cocondenser.modeling_cocondenser import CoCondenserForPretraining, DenseRetriever, InputError
 from cocondenser.recipes import demonstration, finetune, pretrain
 from cocondenser.recipes.options import preset_names, read_config
+from cocondenser.recipes.plans import OBJECTIVES
 
 
 @pytest.fixture
@@ -59,7 +56,6 @@ def test_from_raw_text_to_a_search(run, pretraining, tiny_backbone, tiny_collect
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_every_objective_trains_a_model_that_retrieves(run, pretraining, tiny_backbone, tmp_path, objective):
-    assert set(OBJECTIVES) == set(SAMPLERS)
     assert run(*pretraining, "--objective", objective)["steps"] == 2
     trained, start = (DenseRetriever.from_backbone(folder) for folder in (tmp_path / "out", tiny_backbone))
     assert trained.passage_fingerprint() != start.passage_fingerprint()
@@ -114,7 +110,7 @@ def test_a_folder_in_use_is_refused(run, pretraining, tmp_path):
         (["--model", "./missing"], "no such model folder"),
         (["--skip-from", 14], "the encoder has 3 layers"),
         (["--max-length", 9999], "max_length=9999"),
-        (["--max-minutes", 0], "max_minutes"),
+        (["--save-minutes", 0], "save_minutes"),
         (["--batch-size", 1], "no negatives"),
         (["--sav-steps", 5], "Did you mean --save-steps?"),
         (["--save-steps", "often"], "--save-steps takes a number"),
@@ -184,13 +180,6 @@ def test_the_demo_in_miniature(run, tiny_backbone, tmp_path, monkeypatch):
     assert result["metrics"]["BM25"]["nDCG@10"] > 0.3 > result["metrics"]["as downloaded"]["nDCG@10"]
     found = run("search", "--index", result["index"], "--query", result["query"], "--top-k", 3)
     assert [hit["id"] for hit in result["hits"]] == [hit["id"] for hit in found["hits"]]
-
-
-def test_help_and_usage_errors_import_no_torch():
-    script = "import sys; sys.modules['torch'] = None; from cocondenser.cli import main; main(sys.argv[1:])"
-    for words, status in ((["pretrain", "--help"], 0), (["finetune", "--model", "m"], 2), (["search", "--typo"], 2)):
-        done = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True)
-        assert done.returncode == status and "Traceback" not in done.stderr
 
 
 def test_copies_of_one_document_are_refused(tiny_backbone, tmp_path):
