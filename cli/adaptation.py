@@ -60,6 +60,7 @@ def run_adapt(arguments: argparse.Namespace) -> None:
 
 def _print_result(result: AdaptationResult, corpus: str) -> None:
     from ..recipes.adaptation import describe_check
+    from ..recipes.budget import in_words
 
     print(f"Started from {result.model}.", *result.steps, sep="\n")
     if result.check:
@@ -73,18 +74,10 @@ def _print_result(result: AdaptationResult, corpus: str) -> None:
     else:
         sizes = f"{result.dimension} dimensions, where the starting model's have {result.starting_dimension}"
         print(f"Stored passage vectors must be made again: they now have {sizes}.")
-    print(f"Took {result.minutes:.1f} minutes. The model is in {result.output}")
+    print(f"Took {in_words(60 * result.minutes)}. The model is in {result.output}")
     if result.index:
         print(f'Try: cocondenser search --index {shlex.quote(result.index)} --query "..."')
     else:
-        words = [
-            "cocondenser",
-            "index",
-            "--model",
-            result.output,
-            "--corpus",
-            corpus,
-            "--output",
-            f"{result.output}/index",
-        ]
-        print(f"There was no time for an index. To make it: {shlex.join(words + ['--split-long'] * result.split_long)}")
+        words = ["--model", result.output, "--corpus", corpus, "--output", f"{result.output}/index"]
+        words += ["--split-long"] * result.split_long
+        print(f"There was no time for an index. To make it: cocondenser index {shlex.join(words)}")

@@ -1,6 +1,7 @@
 """The commands that learn from judged queries, or reorder a run: finetune, mine, rerank and protocol."""
 
 import argparse
+import shlex
 from dataclasses import asdict
 from typing import Any
 
@@ -96,6 +97,7 @@ def run_finetune(arguments: argparse.Namespace) -> None:
     usage.finetuning_options(config, options)
     from ..model_cards import STARTING_MODEL
     from ..recipes import finetune
+    from ..recipes.stages import ranker_of
 
     options |= sources | {"config": config, "columns": columns_from(arguments)}
     result = finetune(arguments.model, arguments.data, arguments.output, **options)
@@ -116,6 +118,11 @@ def run_finetune(arguments: argparse.Namespace) -> None:
     else:
         print("There were no development queries, so the last step's model was saved unchecked.")
     print_ending(result)
+    model = shlex.quote(result.output)
+    if ranker_of(result.output) == "dense":
+        print(f"Try: cocondenser index --model {model} --corpus PATH --output DIR")
+    else:
+        print(f"Try: cocondenser rerank --model {model} --run RUN --data BEIR_DIR --output NEW_RUN")
 
 
 def run_mine(arguments: argparse.Namespace) -> None:
@@ -127,8 +134,8 @@ def run_mine(arguments: argparse.Namespace) -> None:
     if is_first_process() and arguments.json:
         print_json(asdict(result))
     elif is_first_process():
-        short = f"{result.short_of_negatives:,} got fewer than were asked for"
-        print(f"{result.negatives:,} negatives for {result.queries:,} queries ({short}) are in {result.output}")
+        short = f" ({result.short_of_negatives:,} got fewer than were asked for)" if result.short_of_negatives else ""
+        print(f"{result.negatives:,} negatives for {result.queries:,} queries{short} are in {result.output}")
 
 
 def run_rerank(arguments: argparse.Namespace) -> None:

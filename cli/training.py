@@ -1,6 +1,7 @@
 """The commands that make a model: demo, pretrain and convert."""
 
 import argparse
+import shlex
 import textwrap
 from dataclasses import asdict
 from typing import Any
@@ -94,12 +95,15 @@ def _print_result(arguments: argparse.Namespace, result: Any) -> None:
     if result.after.get("probe_mrr", 0) < result.before.get("probe_mrr", 0):
         print("The probe fell: on this corpus the result retrieves worse than the starting model.")
     print_ending(result)
+    print(f"Try: cocondenser finetune --model {shlex.quote(result.output)} --data BEIR_DIR --output DIR")
 
 
 def print_ending(result: Any) -> None:
+    from ..recipes.budget import in_words
+
     if result.pushed_to:
         print(f"Pushed to {result.pushed_to}")
-    print(f"Trained for {result.steps} steps in {result.minutes:.1f} minutes. The model is in {result.output}")
+    print(f"Trained for {result.steps} steps in {in_words(60 * result.minutes)}. The model is in {result.output}")
 
 
 def run_pretrain(arguments: argparse.Namespace) -> None:
@@ -135,4 +139,6 @@ def run_demo(arguments: argparse.Namespace) -> None:
     print(f'Search for "{result.query}":')
     for hit in result.hits:
         print(f"  {hit.score:.2f}  {hit.id}: {textwrap.shorten(hit.text, 70)}")
-    print(f'\nThe model is in {result.model}\nTry: cocondenser search --index {result.index} --query "..."')
+    print(
+        f'\nThe model is in {result.model}\nTry: cocondenser search --index {shlex.quote(result.index)} --query "..."'
+    )

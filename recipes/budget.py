@@ -41,6 +41,8 @@ class Sample:
 
 
 def in_words(seconds: float) -> str:
+    if seconds < 59.5:
+        return f"{seconds:.0f} seconds" if seconds >= 1.5 else "a second"
     amount, unit = (seconds / 3600, "hours") if seconds > 7200 else (seconds / 60, "minutes")
     return f"{amount:,.0f} {unit}" if amount >= 10 else f"{amount:.1f} {unit}"
 
@@ -74,7 +76,8 @@ def encode_sample(
                 seconds += remembered.seconds_per_token * sum(map(len, rows))
             characters += sum(map(size_of, step))
             if not passages:
-                _announce(survey, seconds * survey.characters / characters, budget)
+                with tqdm.external_write_mode():
+                    _announce(survey, seconds * survey.characters / characters, budget)
             passages += step
             reached |= {passage.id for passage in step}
             bar.update(len(reached) - bar.n)

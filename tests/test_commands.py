@@ -1,10 +1,16 @@
 import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
 
 import pytest
 import torch
 from filelock import FileLock
 from tiny import make_texts, stored_weights
 
+from cocondenser.cli import main
 from cocondenser.modeling_cocondenser import CoCondenserForPretraining, DenseRetriever, InputError
 from cocondenser.recipes import demonstration, finetune, pretrain
 from cocondenser.recipes.options import preset_names, read_config
@@ -180,6 +186,33 @@ def test_the_demo_in_miniature(run, tiny_backbone, tmp_path, monkeypatch):
     assert result["metrics"]["BM25"]["nDCG@10"] > 0.3 > result["metrics"]["as downloaded"]["nDCG@10"]
     found = run("search", "--index", result["index"], "--query", result["query"], "--top-k", 3)
     assert [hit["id"] for hit in result["hits"]] == [hit["id"] for hit in found["hits"]]
+
+
+def test_a_run_ends_with_its_last_loss_and_a_command_that_works(pretraining, tiny_collection, tmp_path, capsys):
+    def follow(words, **places):
+        assert main([str(places.get(word, word)) for word in words]) == 0
+        printed = capsys.readouterr()
+        return shlex.split(printed.out.splitlines()[-1].removeprefix("Try: cocondenser")), printed.err
+
+    suggested, messages = follow([*pretraining, "--logging-steps", 1])
+    log = json.loads((tmp_path / "out/trainer_state.json").read_text())["log_history"]
+    last_loss = [entry["loss"] for entry in log if "loss" in entry][-1]
+    assert messages.rstrip().endswith(f"step 2, loss {last_loss:.3f}")
+    suggested, _ = follow([*suggested, "--max-steps", 1], BEIR_DIR=tiny_collection, DIR=tmp_path / "my model")
+    follow(suggested, PATH=tiny_collection, DIR=tmp_path / "index")
+    assert (tmp_path / "index/index.json").is_file()
+
+
+def test_a_reader_that_stops_early_causes_no_error_message(tmp_path):
+    (tmp_path / "qrels").write_text("q 0 d 1\n")
+    (tmp_path / "run").write_text("q Q0 d 1 1.0 name\n")
+    reading, writing = os.pipe()
+    os.close(reading)
+    script = "import sys; from cocondenser.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", script, "evaluate", "--run", "run", "--qrels", "qrels", "--json"]
+    done = subprocess.run(command, cwd=tmp_path, stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, b"")
 
 
 def test_copies_of_one_document_are_refused(tiny_backbone, tmp_path):
