@@ -1,9 +1,9 @@
-import json
 import random
 from pathlib import Path
 
 import pytest
 import torch
+from folders import write_beir
 from tiny import make_texts
 
 from cocondenser.cli import main
@@ -29,15 +29,6 @@ def dense_ndcg(model):
 
 def saved(backbone, folder, **settings):
     DenseRetriever.from_backbone(backbone, pooling="mean", passage_max_length=32, **settings).save_pretrained(folder)
-    return folder
-
-
-def write_collection(folder, qrels, split="dev"):
-    (folder / "qrels").mkdir(parents=True)
-    (folder / "corpus.jsonl").write_text("".join(json.dumps(document._asdict()) + "\n" for document in DOCUMENTS))
-    (folder / "queries.jsonl").write_text("".join(json.dumps({"_id": q, "text": t}) + "\n" for q, t in QUERIES.items()))
-    rows = "".join(f"{query}\t{name}\t1\n" for query, grades in qrels.items() for name in grades)
-    (folder / "qrels" / f"{split}.tsv").write_text("query-id\tcorpus-id\tscore\n" + rows)
     return folder
 
 
@@ -142,7 +133,7 @@ def test_an_adapted_model_can_be_adapted_again(adapted, tmp_path, keep_vectors):
 
 
 def test_judgements_measure_the_gain_as_evaluate_does(start, tmp_path, run):
-    data = write_collection(tmp_path / "data", QRELS)
+    data = write_beir(tmp_path / "data", DOCUMENTS, QUERIES, QRELS, "dev")
     result = run("adapt", "--model", start, "--data", data, "--output", tmp_path / "out", "--no-split-long")
     assert (result["check"], result["check_queries"]) == ("judgements", 200)
     assert result["before"]["nDCG@10"] == pytest.approx(dense_ndcg(start), abs=1e-3)
@@ -150,7 +141,8 @@ def test_judgements_measure_the_gain_as_evaluate_does(start, tmp_path, run):
 
 
 def test_it_falls_back_when_the_judgements_prefer_the_starting_model(start, tmp_path, capsys):
-    data = write_collection(tmp_path / "data", retrieve(start, DOCUMENTS, QUERIES, 10, progress=False).run)
+    own_hits = retrieve(start, DOCUMENTS, QUERIES, 10, progress=False).run
+    data = write_beir(tmp_path / "data", DOCUMENTS, QUERIES, own_hits, "dev")
     options = ["--model", start, "--data", data, "--output", tmp_path / "out", "--no-split-long"]
     assert main(["adapt", *map(str, options)]) == 0
     printed = capsys.readouterr().out

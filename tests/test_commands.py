@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 from filelock import FileLock
+from folders import contents
 from tiny import make_texts, stored_weights
 
 from cocondenser.cli import main
@@ -30,10 +31,6 @@ def pretraining(tiny_backbone, tiny_collection, tmp_path):
         "--max-steps",
         2,
     ]
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_from_raw_text_to_a_search(run, pretraining, tiny_backbone, tiny_collection, tmp_path):
@@ -69,7 +66,7 @@ def test_every_objective_trains_a_model_that_retrieves(run, pretraining, tiny_ba
 
 def test_a_finished_run_does_nothing_and_a_changed_one_is_refused(run, pretraining, backbone_of, tmp_path):
     result = run(*pretraining)
-    before = snapshot(tmp_path)
+    before = contents(tmp_path)
     assert run(*pretraining, "--save-steps", 7) == result
     other_corpus = tmp_path.with_name("other.txt")
     other_corpus.write_text("\n".join(make_texts(60, seed=1)))
@@ -82,7 +79,7 @@ def test_a_finished_run_does_nothing_and_a_changed_one_is_refused(run, pretraini
     }
     for name, change in changes.items():
         assert f"whose {name} differs" in run(*pretraining, *change, status=2)
-    assert snapshot(tmp_path) == before
+    assert contents(tmp_path) == before
 
 
 def test_the_run_record_repeats_the_run(run, pretraining, tiny_backbone, tiny_collection, tmp_path):
@@ -101,7 +98,7 @@ def test_a_folder_with_other_work_is_left_alone(run, pretraining, tmp_path, name
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / name).write_text("mine")
     assert "holds other work" in run(*pretraining, status=2)
-    assert snapshot(tmp_path) == {tmp_path / "out" / name: b"mine"}
+    assert contents(tmp_path) == {f"out/{name}": b"mine"}
 
 
 def test_a_folder_in_use_is_refused(run, pretraining, tmp_path):

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from folders import write_beir
 
 from cocondenser.cli import main
 from cocondenser.corpora import Document, open_collection, read_run
@@ -13,18 +14,11 @@ DOCUMENTS = [
     Document("3", "Desert", "hot sand and little rain"),
 ]
 QUERIES = {"a": "volcano", "b": "little rain", "unjudged": "ice"}
+QRELS = {"a": ["007"], "b": ["3"]}
 
 
-def write_collection(folder, documents=DOCUMENTS, judgements="a\t007\t1\nb\t3\t1\n"):
-    (folder / "qrels").mkdir(parents=True)
-    (folder / "qrels" / "test.tsv").write_text("query-id\tcorpus-id\tscore\n" + judgements)
-    rows = {
-        "corpus": [{"_id": document.id, "title": document.title, "text": document.text} for document in documents],
-        "queries": [{"_id": query, "text": text} for query, text in QUERIES.items()],
-    }
-    for name, records in rows.items():
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    return folder
+def write_collection(folder, documents=DOCUMENTS, qrels=QRELS):
+    return write_beir(folder, documents, QUERIES, qrels)
 
 
 def test_results_tell_a_corpus_with_titles_from_one_without(tmp_path):
@@ -37,7 +31,7 @@ def test_results_tell_a_corpus_with_titles_from_one_without(tmp_path):
 
 
 def test_judgements_that_name_missing_documents_are_counted_and_shown(tmp_path, caplog):
-    evaluation = evaluate("bm25", write_collection(tmp_path, judgements="a\t7\t1\nb\t3\t1\nb\tabsent\t1\n"))
+    evaluation = evaluate("bm25", write_collection(tmp_path, qrels={"a": ["7"], "b": ["3", "absent"]}))
     assert evaluation.metrics["R@100"] == 0.25
     assert evaluation.counts["missing_documents"] == 2
     assert "absent" in caplog.text and "007" in caplog.text

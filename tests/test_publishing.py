@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 from every_class import build
+from folders import contents
 from hub_client import running_hub
 from hub_server import TOKEN
 from huggingface_hub import HfApi, ModelCard
@@ -34,10 +35,6 @@ def saved(tiny_backbone, tmp_path_factory):
     DenseRetriever.from_backbone(tiny_backbone, pooling="mean").save_pretrained(folder / "second")
     build("prefixes", tiny_backbone).save_pretrained(folder / "prefixes")
     return folder
-
-
-def contents(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def assert_published_whole(hub, folder, version):
