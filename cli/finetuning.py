@@ -10,13 +10,21 @@ from ..recipes import usage
 from ..recipes.plans import DEPTH, POOL, RANKERS, TUNINGS
 from .columns import add_column_options, columns_from
 from .common import Commands, add_command, given, is_first_process, positive_int, print_json, print_table, whole_number
-from .training import SHARED_OPTIONS, add_model_and_output, add_training_command, options_from, print_ending
+from .training import (
+    MORE_OPTIONS,
+    SHARED_OPTIONS,
+    add_model_and_output,
+    add_training_command,
+    options_from,
+    print_ending,
+)
 
 TUNING_HELP = f"{', '.join(TUNINGS)}, or two such as prefix,ss-lora"
 
 
 def add_commands(commands: Commands) -> None:
     parser = add_training_command(commands, "finetune", "Fine-tune a ranker on queries and passages.", run_finetune)
+    parser.epilog = MORE_OPTIONS.format(own="the tuning's (--lora-rank)")
     _add_sources(parser)
     parser.add_argument("--dev", metavar="PATH", help="with --train: development rows (default: some are held out)")
     parser.add_argument("--rounds", type=positive_int, metavar="N", help="2 mines negatives and trains again")

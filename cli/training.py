@@ -24,7 +24,7 @@ from .common import (
 SHARED_OPTIONS = ("max_steps", "max_minutes", "batch_size", "learning_rate", "max_length", "seed", "config")
 MORE_OPTIONS = (
     "Any field of TrainingArguments is an option too (--save-steps 100, --bf16), as are the model's settings "
-    "(--temperature) and the objective's (--mask-rate). Running the same command again resumes."
+    "(--temperature) and {own}. Running the same command again resumes."
 )
 
 
@@ -33,6 +33,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--output", default="cocondenser-demo", metavar="DIR", help="default: %(default)s")
 
     parser = add_training_command(commands, "pretrain", "Pre-train a backbone on raw text.", run_pretrain)
+    parser.epilog = MORE_OPTIONS.format(own="the objective's (--mask-rate)")
     parser.add_argument("--corpus", required=True, metavar="PATH", help="a file, a folder or a Hub data set")
     parser.add_argument("--objective", choices=OBJECTIVES, help="default: cocondenser")
     parser.add_argument("--streaming", action="store_true", default=None, help="read the corpus once, as a stream")
@@ -54,7 +55,6 @@ def add_model_and_output(parser: argparse.ArgumentParser, holds: str = "ends up 
 
 def add_training_command(commands: Commands, name: str, summary: str, run: Any) -> argparse.ArgumentParser:
     parser = add_command(commands, name, summary, run)
-    parser.epilog = MORE_OPTIONS
     add_model_and_output(parser)
     parser.add_argument("--max-steps", type=positive_int, metavar="N", help="updates")
     parser.add_argument("--max-minutes", type=positive_number, metavar="N", help="the schedule fits itself to the time")
