@@ -139,6 +139,5 @@ def run_demo(arguments: argparse.Namespace) -> None:
     print(f'Search for "{result.query}":')
     for hit in result.hits:
         print(f"  {hit.score:.2f}  {hit.id}: {textwrap.shorten(hit.text, 70)}")
-    print(
-        f'\nThe model is in {result.model}\nTry: cocondenser search --index {shlex.quote(result.index)} --query "..."'
-    )
+    print(f"\nThe model is in {result.model}")
+    print(f'Try: cocondenser search --index {shlex.quote(result.index)} --query "..."')

@@ -42,9 +42,17 @@ def connect_processes(options: Mapping[str, Any]) -> Processes:
 
 def training_arguments(output: Path, options: Mapping[str, Any]) -> CachedTrainingArguments:
     try:
-        return CachedTrainingArguments(output_dir=str(output), **options_of(CachedTrainingArguments, options))
+        arguments = CachedTrainingArguments(output_dir=str(output), **options_of(CachedTrainingArguments, options))
     except (TypeError, ValueError) as error:
         raise InputError(str(error)) from error
+    if arguments.report_to:
+        from transformers.integrations import get_available_reporting_integrations
+
+        installed = get_available_reporting_integrations()
+        if absent := set(arguments.report_to) - {*installed, "azure_ml", "flyte"}:  # it may leave these two out
+            choices = ", ".join([*installed, "none"])
+            raise InputError(f"--report-to {min(absent)} is not installed; install it, or choose from {choices}.")
+    return arguments
 
 
 def weights_digest(model: Any) -> str:

@@ -119,6 +119,7 @@ def test_a_folder_in_use_is_refused(run, pretraining, tmp_path):
         (["--save-steps", "often"], "--save-steps takes a number"),
         (["--mask-rate", 15], "between 0 and 1"),
         (["--lr-scheduler-type", "zigzag"], "zigzag"),
+        (["--report-to", "tensorbored"], "not installed"),
         (["--config", "nothing"], "no such preset"),
         (["stray"], "Unexpected argument"),
         (["--config", "cocondenser-msmarco"], "MS MARCO's documents"),
