@@ -1,15 +1,15 @@
 """What fine-tuning and mining start from: labelled queries, and a corpus that can be read again and again."""
 
-import hashlib
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 
 from ..modeling_cocondenser.errors import InputError
 from . import Columns, Document, Qrels, Source, TrainingExample, open_collection, read_documents, read_training_examples
 from .relevance import passage_key
+from .sampling import fingerprint_of
+from .sources import is_rereadable
 
 DOCUMENTS_IN_MEMORY = 200_000
 DEVELOPMENT_SPLITS = ("dev", "validation", "valid", "val")
@@ -19,15 +19,18 @@ HELD_OUT_SHARE, MOST_HELD_OUT, FEWEST_HELD_OUT = 0.1, 500, 3
 class Corpus:
     """Read once to count and fingerprint it. A large one is then read from its files again, as needed."""
 
-    def __init__(self, read: Callable[[], Iterable[Document]], is_rereadable: bool = True) -> None:
+    def __init__(self, read: Callable[[], Iterable[Document]], rereads: bool = True) -> None:
         self._read, self.size = read, 0
-        digest, kept = hashlib.sha256(), []
-        for self.size, document in enumerate(read(), start=1):
-            digest.update(repr(document).encode())
-            if self.size <= DOCUMENTS_IN_MEMORY or not is_rereadable:
-                kept.append(document)
+        kept: list[Document] = []
+
+        def counted() -> Iterator[Document]:
+            for self.size, document in enumerate(read(), start=1):
+                if self.size <= DOCUMENTS_IN_MEMORY or not rereads:
+                    kept.append(document)
+                yield document
+
+        self.fingerprint = fingerprint_of(counted())
         self._kept = kept if len(kept) == self.size else None
-        self.fingerprint = digest.hexdigest()[:32]
 
     def __iter__(self) -> Iterator[Document]:
         return iter(self._kept or self._read())
@@ -64,10 +67,7 @@ class Task:
         split: str = "train",
     ) -> "Task":
         """A collection's split, or training rows. Without a corpus, the rows' own passages are one."""
-        if (data is None) == (train is None):
-            raise InputError("Give either --data (a BEIR folder) or --train (training rows).")
-        if data is not None and any(source is not None for source in (corpus, queries, dev)):
-            raise InputError("--data has its own corpus and queries; --corpus, --queries and --dev go with --train.")
+        check_sources(data, train, corpus, queries, dev)
         if data is not None:
             collection = open_collection(data, columns)
             task = cls(collection.examples(split), Corpus(lambda: collection.documents(split)))
@@ -75,7 +75,7 @@ class Task:
                 task.development = Judged(collection.queries(name), collection.qrels(name), [], f"the {name} split")
             return task
 
-        is_file = isinstance(corpus, str | os.PathLike) and not Path(corpus).is_fifo()
+        is_file = corpus is not None and is_rereadable(corpus)
         given = None if corpus is None else Corpus(lambda: read_documents(corpus, columns), is_file)
         looked_up = corpus if is_file else given
         examples, held = (
@@ -94,6 +94,13 @@ class Task:
             held = set(sorted(keys, key=lambda query: (keys[query], query))[:count])
             self.development = _judged([e for e in self.examples if e.query in held], "held out from training")
             self.examples = [example for example in self.examples if example.query not in held]
+
+
+def check_sources(data: object, train: object, *with_train: object) -> None:
+    if (data is None) == (train is None):
+        raise InputError("Give either --data (a BEIR folder) or --train (training rows).")
+    if data is not None and any(source is not None for source in with_train):
+        raise InputError("--data has its own corpus and queries; --corpus, --queries and --dev go with --train.")
 
 
 def _judged(examples: list[TrainingExample], origin: str) -> Judged:

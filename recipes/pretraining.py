@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,18 +18,17 @@ from ..model_cards import STARTING_MODEL, THIS_MODEL, Stage
 from ..modeling_cocondenser import InputError, Settings
 from ..modeling_cocondenser.loading import read_json
 from ..retrieval import BM25
-from ..trainers import CachedTrainingArguments, PretrainingTrainer
+from ..trainers import PretrainingTrainer
 from ..trainers.pretraining import probe_mrr
 from ..trainers.processes import Processes
 from .defaults import pretraining_defaults, pretraining_epochs
-from .options import merged, options_of, preset_names, read_config, refuse_unknown, typed
-from .output import open_run_folder
-from .training import TrainingResult, column_options, connect_processes, run_identity, train_in, training_arguments
+from .options import merged, options_of, preset_names, read_config, typed
+from .output import RunFolder, open_run_folder
+from .training import TrainingResult, column_options, connect_processes, push_run, run_identity, training_arguments
+from .usage import DATA_OPTIONS, check_pretraining
 
 logger = logging.getLogger(__name__)
 
-DATA_OPTIONS = {"streaming": bool, "document_length": int, "hold_out": bool}
-OWN_OPTIONS = ("objective", "revision", "paper_corpus", "any_corpus", *DATA_OPTIONS)
 SAMPLE_SIZE = 1000  # documents read to tell whether a corpus is a preset's
 PROBE_NOTE = (
     "The probe needs no labels: a sentence of each held-out document must find the rest of that document among "
@@ -53,6 +52,7 @@ def pretrain(
     of `Settings` and of `CachedTrainingArguments`. A config with `first_stage` runs that other config first,
     on `general_corpus` if there is one, in the folder `output` + "-stage-1".
     """
+    check_pretraining(config, general_corpus, options, SAMPLERS)
     configured = read_config(config)
     if first_stage := configured.pop("first_stage", None):
         if "first_stage" in read_config(first_stage):
@@ -69,10 +69,6 @@ def pretrain(
         own |= {} if general_corpus is None else {"data_name": None, "data_terms": None}
         pretrain(model, stage_corpus, stage_output, config=first_stage, columns=columns, **options | own)
         model, options["revision"] = stage_output, None
-    elif general_corpus is not None:
-        raise InputError(
-            "--general-corpus is for a config with two stages, such as condenser-then-cocondenser-msmarco."
-        )
     options = merged(configured, options)
     preset = str(config) if config in preset_names() and _paper_corpus(options) else None
     return _pretrain(model, corpus, Path(output), columns, options, preset)
@@ -83,12 +79,7 @@ def _pretrain(
 ) -> TrainingResult:
     processes = connect_processes(options)
     objective = options.get("objective", "cocondenser")
-    if objective not in SAMPLERS:
-        raise InputError(f"--objective {objective} is unknown; choose from {', '.join(SAMPLERS)}.")
     sampler_class = SAMPLERS[objective]
-    refuse_unknown(
-        options, (sampler_class, Settings, CachedTrainingArguments), OWN_OPTIONS, f"the {objective} objective"
-    )
     set_seed(training_arguments(output, options).seed)  # new heads are drawn from it
 
     with open_run_folder(output, processes) as folder:
@@ -128,7 +119,44 @@ def _pretrain(
         given = {"objective": objective, **options, **data_options, "paper_corpus": None, "any_corpus": None}
         given |= column_options(columns) | {"streaming": data.size is None or None}
         stage = Stage("pretrain", name, {"corpus": corpus}, given, preset, counts=data.counts, results_note=PROBE_NOTE)
-        return train_in(folder, identity, trainer, data.counts, stage, measure)
+        return _train(folder, identity, trainer, stage, measure)
+
+
+def _train(
+    folder: RunFolder,
+    identity: dict[str, Any],
+    trainer: PretrainingTrainer,
+    stage: Stage,
+    measure: Callable[[dict[str, float], dict[str, float]], Mapping[str, Mapping[str, float]]],
+) -> TrainingResult:
+    """Train, save and push. `measure(before, after)` gives the results for the card of `stage`."""
+    if finished := folder.claim(identity):
+        logger.info("%s already holds this finished run.", folder.path)
+        return TrainingResult(output=str(folder.path), **finished, pushed_to=push_run(folder, trainer.args))
+    trainer.describe(stage, identity)
+    trainer.train(resume_from_checkpoint=True)
+
+    evaluations = [entry for entry in trainer.state.log_history if "eval_loss" in entry] or [{}]
+    before, after = (
+        {name.removeprefix("eval_"): value for name, value in entry.items() if name.startswith("eval_")}
+        for entry in (evaluations[0], evaluations[-1])
+    )
+    trainer.describe(replace(stage, results=measure(before, after)), identity)
+    minutes = round(trainer.schedule.state.seconds / 60, 2)
+    result = {
+        "steps": trainer.state.global_step,
+        "minutes": minutes,
+        "before": before,
+        "after": after,
+        "counts": dict(stage.counts),
+    }
+
+    def save(staging: Path) -> None:
+        trainer.save_model(str(staging))
+        trainer.state.save_to_json(staging / "trainer_state.json")
+
+    folder.finish(result, save)
+    return TrainingResult(output=str(folder.path), **result, pushed_to=push_run(folder, trainer.args))
 
 
 def _bm25_probe_mrr(tokenizer: Any, held_out: PretrainingData) -> float:

@@ -1,24 +1,21 @@
-"""What `pretrain` and `finetune` share: a run's identity, and training it to its end."""
+"""What the recipes share: a run's processes, arguments, identity and result."""
 
-import hashlib
-import logging
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from ..corpora import Columns
-from ..model_cards import CARD_OPTIONS, Stage
+from ..corpora.columns import FLAGGED_ROLES
+from ..model_cards import CARD_OPTIONS
 from ..modeling_cocondenser.errors import InputError
 from ..retrieval.processes import process_state
 from ..trainers import CachedTrainingArguments
-from ..trainers.cached import CachedTrainer
+from ..trainers.digests import tensor_digest
 from ..trainers.hub import push_final_model
 from ..trainers.processes import Processes
 from .options import options_of
 from .output import RunFolder
-
-logger = logging.getLogger(__name__)
 
 # Options that say how a run is carried out, and not what it learns. They may change when it is resumed.
 OPERATIONAL = (
@@ -44,26 +41,25 @@ def connect_processes(options: Mapping[str, Any]) -> Processes:
 
 
 def training_arguments(output: Path, options: Mapping[str, Any]) -> CachedTrainingArguments:
-    for name in ("output_dir", "resume_from_checkpoint"):
-        if name in options:
-            raise InputError(f"{name} is not needed: a run writes to --output, and resumes from there by itself.")
-    for name in ("hub_model_id", "hub_version"):
-        if name in options and "push_to_hub" not in options:
-            raise InputError(f"--{name.replace('_', '-')} has no effect without --push-to-hub; add that.")
     try:
-        return CachedTrainingArguments(output_dir=str(output), **options_of(CachedTrainingArguments, options))
+        arguments = CachedTrainingArguments(output_dir=str(output), **options_of(CachedTrainingArguments, options))
     except (TypeError, ValueError) as error:
         raise InputError(str(error)) from error
+    if arguments.report_to:
+        from transformers.integrations import get_available_reporting_integrations
+
+        installed = get_available_reporting_integrations()
+        if absent := set(arguments.report_to) - {*installed, "azure_ml", "flyte"}:  # it may leave these two out
+            choices = ", ".join([*installed, "none"])
+            raise InputError(f"--report-to {min(absent)} is not installed; install it, or choose from {choices}.")
+    return arguments
 
 
 def weights_digest(model: Any) -> str:
-    digest = hashlib.sha256()
     saved = model.state_dict().keys()
     tables = [(name, buffer) for name, buffer in model.named_buffers() if name in saved]
-    for name, weight in [*model.named_parameters(), *tables]:
-        if name not in model.settings.new_parameters:
-            digest.update(weight.detach().cpu().contiguous().numpy().data)
-    return digest.hexdigest()[:32]
+    named = [*model.named_parameters(), *tables]
+    return tensor_digest(weight for name, weight in named if name not in model.settings.new_parameters)
 
 
 def run_identity(job: str, model: Any, data_fingerprint: str, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,49 +75,9 @@ def column_options(columns: Columns | None) -> dict[str, Any]:
     given = {name: value for name, value in asdict(columns or Columns()).items() if value is not None}
     if given.get("group_by_title") is False:
         given["no_group_by_title"] = not given.pop("group_by_title")
-    hints = ("titles_file", "quoting", "group_by_title", "no_group_by_title")
-    return {name if name in hints else f"{name}_column": value for name, value in given.items()}
+    return {f"{name}_column" if name in FLAGGED_ROLES else name: value for name, value in given.items()}
 
 
 def push_run(folder: RunFolder, args: CachedTrainingArguments) -> str | None:
     """Push a finished run's model if `args` ask for that. Returns its address; a failure is only logged."""
     return push_final_model(folder.path, args) if args.push_to_hub and folder.processes.rank == 0 else None
-
-
-def train_in(
-    folder: RunFolder,
-    identity: dict[str, Any],
-    trainer: CachedTrainer,
-    counts: dict[str, int],
-    stage: Stage | None = None,
-    measure: Callable[[dict[str, float], dict[str, float]], Mapping[str, Mapping[str, float]]] | None = None,
-) -> TrainingResult:
-    """Train, save and push. `measure(before, after)` gives the results for the card of `stage`."""
-    if finished := folder.claim(identity):
-        logger.info("%s already holds this finished run.", folder.path)
-        return TrainingResult(output=str(folder.path), **finished, pushed_to=push_run(folder, trainer.args))
-    trainer.describe(stage or trainer.recorded_stage(), identity)
-    trainer.train(resume_from_checkpoint=True)
-
-    evaluations = [entry for entry in trainer.state.log_history if "eval_loss" in entry] or [{}]
-    before, after = (
-        {name.removeprefix("eval_"): value for name, value in entry.items() if name.startswith("eval_")}
-        for entry in (evaluations[0], evaluations[-1])
-    )
-    if stage and measure:
-        trainer.describe(replace(stage, results=measure(before, after)), identity)
-    minutes = round(trainer.schedule.state.seconds / 60, 2)
-    result = {
-        "steps": trainer.state.global_step,
-        "minutes": minutes,
-        "before": before,
-        "after": after,
-        "counts": counts,
-    }
-
-    def save(staging: Path) -> None:
-        trainer.save_model(str(staging))
-        trainer.state.save_to_json(staging / "trainer_state.json")
-
-    folder.finish(result, save)
-    return TrainingResult(output=str(folder.path), **result, pushed_to=push_run(folder, trainer.args))

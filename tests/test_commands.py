@@ -1,17 +1,21 @@
 import json
+import os
+import shlex
+import signal
 import subprocess
 import sys
 
 import pytest
 import torch
 from filelock import FileLock
+from folders import contents
 from tiny import make_texts, stored_weights
 
-from cocondenser.cli.training import OBJECTIVES
-from cocondenser.corpora.samplers import SAMPLERS
+from cocondenser.cli import main
 from cocondenser.modeling_cocondenser import CoCondenserForPretraining, DenseRetriever, InputError
 from cocondenser.recipes import demonstration, finetune, pretrain
 from cocondenser.recipes.options import preset_names, read_config
+from cocondenser.recipes.plans import OBJECTIVES
 
 
 @pytest.fixture
@@ -27,10 +31,6 @@ def pretraining(tiny_backbone, tiny_collection, tmp_path):
         "--max-steps",
         2,
     ]
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_from_raw_text_to_a_search(run, pretraining, tiny_backbone, tiny_collection, tmp_path):
@@ -59,7 +59,6 @@ def test_from_raw_text_to_a_search(run, pretraining, tiny_backbone, tiny_collect
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_every_objective_trains_a_model_that_retrieves(run, pretraining, tiny_backbone, tmp_path, objective):
-    assert set(OBJECTIVES) == set(SAMPLERS)
     assert run(*pretraining, "--objective", objective)["steps"] == 2
     trained, start = (DenseRetriever.from_backbone(folder) for folder in (tmp_path / "out", tiny_backbone))
     assert trained.passage_fingerprint() != start.passage_fingerprint()
@@ -67,7 +66,7 @@ def test_every_objective_trains_a_model_that_retrieves(run, pretraining, tiny_ba
 
 def test_a_finished_run_does_nothing_and_a_changed_one_is_refused(run, pretraining, backbone_of, tmp_path):
     result = run(*pretraining)
-    before = snapshot(tmp_path)
+    before = contents(tmp_path)
     assert run(*pretraining, "--save-steps", 7) == result
     other_corpus = tmp_path.with_name("other.txt")
     other_corpus.write_text("\n".join(make_texts(60, seed=1)))
@@ -80,7 +79,7 @@ def test_a_finished_run_does_nothing_and_a_changed_one_is_refused(run, pretraini
     }
     for name, change in changes.items():
         assert f"whose {name} differs" in run(*pretraining, *change, status=2)
-    assert snapshot(tmp_path) == before
+    assert contents(tmp_path) == before
 
 
 def test_the_run_record_repeats_the_run(run, pretraining, tiny_backbone, tiny_collection, tmp_path):
@@ -99,7 +98,7 @@ def test_a_folder_with_other_work_is_left_alone(run, pretraining, tmp_path, name
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / name).write_text("mine")
     assert "holds other work" in run(*pretraining, status=2)
-    assert snapshot(tmp_path) == {tmp_path / "out" / name: b"mine"}
+    assert contents(tmp_path) == {f"out/{name}": b"mine"}
 
 
 def test_a_folder_in_use_is_refused(run, pretraining, tmp_path):
@@ -114,12 +113,13 @@ def test_a_folder_in_use_is_refused(run, pretraining, tmp_path):
         (["--model", "./missing"], "no such model folder"),
         (["--skip-from", 14], "the encoder has 3 layers"),
         (["--max-length", 9999], "max_length=9999"),
-        (["--max-minutes", 0], "max_minutes"),
+        (["--save-minutes", 0], "save_minutes"),
         (["--batch-size", 1], "no negatives"),
         (["--sav-steps", 5], "Did you mean --save-steps?"),
         (["--save-steps", "often"], "--save-steps takes a number"),
         (["--mask-rate", 15], "between 0 and 1"),
         (["--lr-scheduler-type", "zigzag"], "zigzag"),
+        (["--report-to", "tensorbored"], "not installed"),
         (["--config", "nothing"], "no such preset"),
         (["stray"], "Unexpected argument"),
         (["--config", "cocondenser-msmarco"], "MS MARCO's documents"),
@@ -186,11 +186,31 @@ def test_the_demo_in_miniature(run, tiny_backbone, tmp_path, monkeypatch):
     assert [hit["id"] for hit in result["hits"]] == [hit["id"] for hit in found["hits"]]
 
 
-def test_help_and_usage_errors_import_no_torch():
-    script = "import sys; sys.modules['torch'] = None; from cocondenser.cli import main; main(sys.argv[1:])"
-    for words, status in ((["pretrain", "--help"], 0), (["finetune", "--model", "m"], 2), (["search", "--typo"], 2)):
-        done = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True)
-        assert done.returncode == status and "Traceback" not in done.stderr
+def test_a_run_ends_with_its_last_loss_and_a_command_that_works(pretraining, tiny_collection, tmp_path, capsys):
+    def follow(words, **places):
+        assert main([str(places.get(word, word)) for word in words]) == 0
+        printed = capsys.readouterr()
+        return shlex.split(printed.out.splitlines()[-1].removeprefix("Try: cocondenser")), printed.err
+
+    suggested, messages = follow([*pretraining, "--logging-steps", 1])
+    log = json.loads((tmp_path / "out/trainer_state.json").read_text())["log_history"]
+    last_loss = [entry["loss"] for entry in log if "loss" in entry][-1]
+    assert messages.rstrip().endswith(f"step 2, loss {last_loss:.3f}")
+    suggested, _ = follow([*suggested, "--max-steps", 1], BEIR_DIR=tiny_collection, DIR=tmp_path / "my model")
+    follow(suggested, PATH=tiny_collection, DIR=tmp_path / "index")
+    assert (tmp_path / "index/index.json").is_file()
+
+
+def test_a_reader_that_stops_early_causes_no_error_message(tmp_path):
+    (tmp_path / "qrels").write_text("q 0 d 1\n")
+    (tmp_path / "run").write_text("q Q0 d 1 1.0 name\n")
+    reading, writing = os.pipe()
+    os.close(reading)
+    script = "import sys; from cocondenser.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", script, "evaluate", "--run", "run", "--qrels", "qrels", "--json"]
+    done = subprocess.run(command, cwd=tmp_path, stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, b"")
 
 
 def test_copies_of_one_document_are_refused(tiny_backbone, tmp_path):
