@@ -10,6 +10,7 @@ from ..recipes import usage
 from ..recipes.plans import DEPTH, POOL, RANKERS, TUNINGS
 from .columns import add_column_options, columns_from
 from .common import Commands, add_command, given, is_first_process, positive_int, print_json, print_table, whole_number
+from .indexing import add_precision_option
 from .training import (
     MORE_OPTIONS,
     SHARED_OPTIONS,
@@ -52,6 +53,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--keep-negatives", action="store_true", help="add to the rows' own negatives")
     parser.add_argument("--teacher", metavar="M", help="a cross-encoder whose scores are written too")
     parser.add_argument("--seed", type=int, metavar="N")
+    add_precision_option(parser)
 
     parser = add_command(commands, "rerank", "Reorder the candidates of a run.", run_rerank)
     parser.add_argument("--model", required=True, metavar="M", help="a ranker of ours, or any cross-encoder")
@@ -64,6 +66,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--split", default="test", help="with --data, where each split has its own queries or corpus")
     parser.add_argument("--top-k", type=positive_int, default=100, metavar="K", help="per query (default: 100)")
     parser.add_argument("--split-long", action="store_true", help="score a long document by its best passage")
+    add_precision_option(parser)
     add_column_options(parser)
 
     parser = add_command(commands, "protocol", "Compare rankers and tunings by cross-validation.", run_protocol)
@@ -134,7 +137,8 @@ def run_finetune(arguments: argparse.Namespace) -> None:
 
 
 def run_mine(arguments: argparse.Namespace) -> None:
-    options = _sources(arguments) | given(arguments, "split", "negatives", "depth", "keep_negatives", "teacher", "seed")
+    names = ("split", "negatives", "depth", "keep_negatives", "teacher", "seed", "precision")
+    options = _sources(arguments) | given(arguments, *names)
     usage.check_mining(arguments.output, arguments.negatives, arguments.depth)
     from ..recipes import mine
 
@@ -158,7 +162,7 @@ def run_rerank(arguments: argparse.Namespace) -> None:
     if arguments.data:
         collection = open_collection(arguments.data, columns)
         corpus, queries = collection.documents(arguments.split), queries or collection.all_queries(arguments.split)
-    options = {"split_long": arguments.split_long, "columns": columns if arguments.corpus else None}
+    options = given(arguments, "split_long", "precision") | {"columns": columns if arguments.corpus else None}
     run = rerank(arguments.model, arguments.run, corpus, queries, arguments.top_k, **options)
     if is_first_process():
         write_run(run, arguments.output)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..modeling_cocondenser.errors import InputError
 from .columns import add_column_options, columns_from
-from .common import Commands, add_command, positive_int, print_json, print_table
+from .common import Commands, add_command, is_first_process, positive_int, print_json, print_table
 
 if TYPE_CHECKING:
     from ..retrieval import Hit
@@ -163,7 +163,7 @@ def _print_hits(hits: list[Hit], as_json: bool) -> None:
 
 
 def _print_summary(summary: dict[str, Any], arguments: argparse.Namespace) -> None:
-    if os.environ.get("RANK", "0") != "0":  # under a launcher every process has the result
+    if not is_first_process():
         return
     summary = {"output": str(arguments.output)} | summary
     if arguments.json:

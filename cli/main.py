@@ -1,4 +1,6 @@
 import argparse
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -23,7 +25,15 @@ def build_parser() -> Parser:
     return parser
 
 
+def _collect_less_garbage() -> None:
+    """torch and transformers import a million lasting objects. Full collections over them cost a second or two."""
+    gc.set_threshold(2000, 10, 100)
+    atexit.register(gc.freeze)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # the process is ours
+        _collect_less_garbage()
     parser = build_parser()
     arguments, unknown = parser.parse_known_args(argv)
     if unknown and not hasattr(arguments, "more_options"):

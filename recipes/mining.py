@@ -17,6 +17,7 @@ from ..retrieval.encoding import load_encoder
 from ..retrieval.evaluation_inputs import require_new_file
 from ..retrieval.manifest import replacing
 from ..retrieval.mining import DenseSearch, LexicalSearch, mine_negatives
+from ..retrieval.precision import check_precision
 from ..retrieval.processes import Processes
 from ..retrieval.reranking import load_ranker
 from .output import open_run_folder
@@ -56,13 +57,15 @@ def mine(
     teacher: Any = None,
     seed: int = 42,
     columns: Columns | None = None,
+    precision: str | None = None,
 ) -> MiningResult:
     """Write each query with `negatives` drawn from the `depth` best hits of `model`: a retriever, or "bm25".
 
     They replace the rows' own, unless `keep_negatives`. A `teacher` adds scores for distillation.
-    An interrupted call carries on from the folder `output` + ".work".
+    `precision` is that of the corpus's encoding. An interrupted call carries on from the folder `output` + ".work".
     """
     path = check_mining(output, negatives, depth)
+    check_precision(precision, model)
     processes = connect_processes({})
     processes.on_first(lambda: require_new_file(path, "--output"))
     encoder = None if model == "bm25" else load_encoder(model)
@@ -74,7 +77,7 @@ def mine(
         inputs = {"data": fingerprint_of(task.examples), "corpus": task.corpus.fingerprint}
         drawing = {"depth": depth, "count": negatives, "seed": seed}
         folder.claim({"job": "mine", "model": encoder and weights_digest(encoder), **inputs, **drawing})
-        search = LexicalSearch(task.corpus) if encoder is None else DenseSearch(task.corpus, encoder)
+        search = LexicalSearch(task.corpus) if encoder is None else DenseSearch(task.corpus, encoder, precision)
         mined = mine_negatives(
             search, task.corpus, task.examples, work / "hits", depth=depth, count=negatives, seed=seed
         )

@@ -63,7 +63,9 @@ def with_precision(
     return model
 
 
-def check_precision(precision: str | None) -> None:
+def check_precision(precision: str | None, model: Any = None) -> None:
+    if precision and model == "bm25":
+        raise InputError("--precision is that of a dense model, and bm25 has none; leave it out.")
     if precision not in (None, *PRECISIONS):
         raise InputError(f"There is no precision {precision!r}. Choose from {', '.join(PRECISIONS)}.")
 

@@ -53,7 +53,7 @@ def retrieve(
     `precision` is that of the passages' encoding; see `with_precision`.
     """
     check_top_k(top_k)
-    check_precision(precision)
+    check_precision(precision, model)
     check_bm25_weight(hybrid, bm25_weight)
     total = len(documents) if isinstance(documents, Sized) else None
     fields = ["text"]
@@ -67,8 +67,6 @@ def retrieve(
     if model == "bm25":
         if hybrid:
             raise InputError("--hybrid fuses BM25 with a dense model; give such a model as --model.")
-        if precision:
-            raise InputError("--precision is that of a dense model, and bm25 has none; leave it out.")
         bm25 = BM25(tqdm(noting_titles(), "Indexing for BM25", total, unit=" documents", disable=not progress))
         run = bm25.search(queries, top_k, progress=progress)
         return Retrieved(run, bm25.ids, 0.0, {"similarity": "bm25", "fields": fields})

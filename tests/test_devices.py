@@ -191,7 +191,9 @@ def test_a_model_that_never_fits_is_reported(tiny_backbone, tmp_path):
 def test_cuda_recovers_from_really_running_out(backbone_of, tmp_path, monkeypatch):
     backbone, shrunk = backbone_of(hidden_size=256, intermediate_size=16384), []
     options = {"batch_size": 256, "max_steps": 2, "memory_gb": 1000, "chunk_tokens": 2**16, "head_warmup": 0}
-    trainer = trainer_for("crop", backbone, tmp_path, [f"{n} {TEXTS[n % 40]}" for n in range(400)], use_cpu=False, **options)
+    trainer = trainer_for(
+        "crop", backbone, tmp_path, [f"{n} {TEXTS[n % 40]}" for n in range(400)], use_cpu=False, **options
+    )
     monkeypatch.setattr(cached.logger, "warning", lambda *message: shrunk.append(message))
     torch.cuda.empty_cache()
     room = torch.cuda.memory_reserved() + 3 * sum(weight.nbytes for weight in trainer.model.parameters()) + 3 * 2**27

@@ -67,7 +67,9 @@ def test_an_int8_vector_does_not_depend_on_its_neighbours(retriever):
     tokens = torch.randn(70, layer.in_features, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         assert torch.equal(layer(torch.cat([tokens, 1000 * tokens]))[:70], layer(tokens))
-        torch.testing.assert_close(layer(torch.ones_like(tokens))[0], layer.weight.sum(1) + layer.bias, atol=0.02, rtol=0)
+        torch.testing.assert_close(
+            layer(torch.ones_like(tokens))[0], layer.weight.sum(1) + layer.bias, atol=0.02, rtol=0
+        )
 
 
 def test_sums_do_not_overflow_on_processors_without_vnni():
@@ -103,7 +105,9 @@ def test_an_int8_index_records_it_and_keeps_the_fp32_model(retriever, tiny_colle
     assert run(*command, folder, "--precision", "int8")["precision"] == "int8"
     assert run(*command, tmp_path / "exact")["precision"] == "fp32"
     assert torch.equal(stored_weights(folder / "encoder"), stored_weights(retriever))
-    found, expected = (Index.open(tmp_path / own, retriever).search_many({"q": "river"}, 60) for own in ("index", "exact"))
+    found, expected = (
+        Index.open(tmp_path / own, retriever).search_many({"q": "river"}, 60) for own in ("index", "exact")
+    )
     assert found != expected and found["q"] == pytest.approx(expected["q"], abs=0.01)
 
     assert run(*command, folder, "--kind", "hnsw")["precision"] == "int8"
