@@ -10,6 +10,7 @@ from ..recipes import usage
 from ..recipes.plans import DEPTH, POOL, RANKERS, TUNINGS
 from .columns import add_column_options, columns_from
 from .common import Commands, add_command, given, is_first_process, positive_int, print_json, print_table, whole_number
+from .inputs import require_source
 from .training import (
     MORE_OPTIONS,
     SHARED_OPTIONS,
@@ -149,6 +150,7 @@ def run_mine(arguments: argparse.Namespace) -> None:
 def run_rerank(arguments: argparse.Namespace) -> None:
     if arguments.corpus and not arguments.queries:
         raise InputError("With --corpus, name the queries' texts with --queries.")
+    require_source(arguments.run)
     from ..corpora import open_collection, write_run
     from ..retrieval.evaluation_inputs import require_new_file
     from ..retrieval.reranking import rerank
@@ -172,6 +174,7 @@ def run_protocol(arguments: argparse.Namespace) -> None:
     options = options_from(arguments)
     usage.protocol_options(arguments.config, arguments.tunings or (), options)
     options |= given(arguments, "split", "run", "rankers", "tunings", "config")
+    require_source(arguments.run)
     from .. import recipes
 
     inputs = (arguments.model, arguments.data, arguments.output)

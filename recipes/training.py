@@ -50,8 +50,8 @@ def training_arguments(output: Path, options: Mapping[str, Any]) -> CachedTraini
 
         installed = get_available_reporting_integrations()
         if absent := set(arguments.report_to) - {*installed, "azure_ml", "flyte"}:  # it may leave these two out
-            choices = ", ".join([*installed, "none"])
-            raise InputError(f"--report-to {min(absent)} is not installed; install it, or choose from {choices}.")
+            others = f", or choose from {', '.join(installed)}" if installed else ""
+            raise InputError(f"--report-to {min(absent)} is not installed; install that package{others}.")
     return arguments
 
 

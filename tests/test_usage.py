@@ -50,6 +50,8 @@ MISTAKES = {
     f"{FINETUNE} --rounds 2 --loss distill": "give a --teacher",
     f"{FINETUNE} --teacher . --loss triplet": "no effect",
     f"{FINETUNE} --tuning query-only --max-length 64": "would change the passage vectors",
+    f"{PROTOCOL} --run missing.trec": "no such file",
+    "rerank --model . --run missing.trec --data . --output out": "no such file",
     f"{PROTOCOL} --folds 2": "at least 3 folds",
     f"{PROTOCOL} --max-steps 5": "does not apply",
     f"{PROTOCOL} --tunings full lorra": "lorra is unknown",
