@@ -11,6 +11,7 @@ from ..modeling_cocondenser.errors import InputError
 from .columns import add_column_options, columns_from
 from .common import Commands, add_command, positive_int, print_json, print_table
 from .indexing import add_hybrid_options, add_precision_option, hybrid_options
+from .inputs import require_source
 
 if TYPE_CHECKING:
     from ..retrieval.scoring import Evaluation
@@ -83,14 +84,15 @@ def _fill_from_collection(arguments: argparse.Namespace) -> None:
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
-    from ..retrieval.evaluation import evaluate_model, evaluate_run
-
     search = {"top_k": arguments.top_k, "split_long": arguments.split_long, "output": arguments.output}
     search |= hybrid_options(arguments) | {"precision": arguments.precision}
     if arguments.run is not None and any(search.values()):
         raise InputError(
             "--output, --top-k, --split-long, --precision and --hybrid steer a search; they go with --model, not --run."
         )
+    require_source(arguments.run)
+    from ..retrieval.evaluation import evaluate_model, evaluate_run
+
     _fill_from_collection(arguments)
     scoring = {
         "qrels": arguments.qrels,
@@ -129,9 +131,6 @@ def _print_evaluation(evaluation: Evaluation, per_query: bool) -> None:
 
 
 def _compare(arguments: argparse.Namespace) -> None:
-    from ..retrieval.comparison import compare
-    from ..retrieval.evaluation_inputs import require_new_file
-
     runs = arguments.runs
     if arguments.names is not None:
         names = [name.strip() for name in arguments.names.split(",")]
@@ -140,6 +139,9 @@ def _compare(arguments: argparse.Namespace) -> None:
         runs = dict(zip(names, runs, strict=True))
     if arguments.qrels is None and arguments.data is None:
         raise InputError("There are no judgements to compare on; pass --qrels or --data.")
+    from ..retrieval.comparison import compare
+    from ..retrieval.evaluation_inputs import require_new_file
+
     if arguments.report is not None:
         require_new_file(arguments.report, "--report")
     _fill_from_collection(arguments)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..modeling_cocondenser.errors import InputError
 from .columns import add_column_options, columns_from
-from .common import Commands, add_command, is_first_process, positive_int, print_json, print_table
+from .common import Commands, add_command, given, is_first_process, positive_int, print_json, print_table
 
 if TYPE_CHECKING:
     from ..retrieval import Hit
@@ -88,6 +88,8 @@ def _search_settings(arguments: argparse.Namespace) -> dict[str, int]:
 
 
 def run_index(arguments: argparse.Namespace) -> None:
+    if not (arguments.add or arguments.model):
+        raise InputError("Give --model to build an index, or --add to extend the one in --output.")
     from ..retrieval import Index, add_documents, build_index
 
     options: dict[str, Any] = {
@@ -101,30 +103,28 @@ def run_index(arguments: argparse.Namespace) -> None:
         if arguments.split_long and not Index.open(arguments.output).summary()["split_long"]:
             raise InputError(f"{arguments.output} was built without --split-long, and --add cannot change that.")
         index = add_documents(arguments.output, arguments.corpus, model=arguments.model, **options)
-    elif arguments.model:
+    else:
         index = build_index(
             arguments.model, arguments.corpus, arguments.output, split_long=arguments.split_long, **options
         )
-    else:
-        raise InputError("Give --model to build an index, or --add to extend the one in --output.")
     _print_summary(index.summary(), arguments)
 
 
 def run_encode(arguments: argparse.Namespace) -> None:
     from ..retrieval import encode_corpus
 
-    options: dict[str, Any] = {"columns": columns_from(arguments), "split_long": arguments.split_long}
-    options["precision"] = arguments.precision
-    _print_summary(encode_corpus(arguments.model, arguments.corpus, arguments.output, **options), arguments)
+    options = given(arguments, "split_long", "precision")
+    summary = encode_corpus(arguments.model, arguments.corpus, arguments.output, columns=columns_from(arguments), **options)
+    _print_summary(summary, arguments)
 
 
 def run_search(arguments: argparse.Namespace) -> None:
-    from ..corpora import read_queries, write_run
-    from ..retrieval import Index
-
     output = arguments.output
     if output and (output.is_dir() or (output.is_file() and not arguments.overwrite)):
         raise InputError(f"{output} exists. Choose another --output, or let --overwrite replace a file.")
+    from ..corpora import read_queries, write_run
+    from ..retrieval import Index
+
     queries = None if arguments.queries is None else read_queries(arguments.queries, columns_from(arguments))
     index = Index.open(
         arguments.index, arguments.model, exact=arguments.exact, search_settings=_search_settings(arguments)

@@ -6,11 +6,11 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from importlib.metadata import version
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from ..modeling_cocondenser import __version__
 from ..modeling_cocondenser.errors import InputError
 from .privacy import hub_repository, public_options, public_source
 from .terms import check_license, known_data
@@ -85,7 +85,7 @@ class StageRecord:
         history = [{"step": 0} | {key: start[key] for key in start if key in logged}, *stage.history]
         return cls(
             job=stage.job,
-            release=version("cocondenser"),
+            release=__version__,
             base_model=hub_repository(stage.model),
             data={option: public_source(option, source) for option, source in data.items()},
             data_name=name,

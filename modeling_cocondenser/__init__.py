@@ -1,9 +1,9 @@
 """Models, losses and text formatting. The files are copied beside the weights as Hub remote code."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .errors import InputError
+from .exports import on_first_use
 from .settings import Settings
 
 if TYPE_CHECKING:
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from .modeling_towers import TowerRetriever
     from .modeling_twinbert import TwinBertRanker
 
-# Imported on first use, so that commands which need no model start without torch.
 _MODULES = {
     "AdaptedRetriever": "modeling_adapted",
     "CoCondenserForPretraining": "modeling_condenser",
@@ -31,23 +30,6 @@ _MODULES = {
     "TwinBertRanker": "modeling_twinbert",
 }
 
-__all__ = [
-    "AdaptedRetriever",
-    "CoCondenserForPretraining",
-    "CoTMAEForPretraining",
-    "ColBertRanker",
-    "CondenserForPretraining",
-    "DenseRetriever",
-    "InputError",
-    "MonoBertRanker",
-    "RetroMAEForPretraining",
-    "Settings",
-    "TowerRetriever",
-    "TwinBertRanker",
-]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+__version__ = "0.2.0"
+__all__ = ["InputError", "Settings", *_MODULES]
+__getattr__ = on_first_use(__name__, _MODULES)

@@ -83,7 +83,7 @@ class TextEncoder:
         vectors = torch.empty(len(ids), self.dimension)
         lengths = np.fromiter(map(len, ids), dtype=np.int64, count=len(ids))
         device, padding = self.device, self._block_padding()
-        with self.inferring(), tqdm(total=len(ids), desc="Encoding", unit="text", disable=not progress) as bar:
+        with self.inferring(), tqdm(total=len(ids), desc="Encoding", unit=" texts", disable=not progress) as bar:
             chunks = cut_chunks(np.arange(len(ids))[:, None], lengths, self._inference_tokens())
             for start in range(0, len(chunks), CHUNKS_PER_READ):
                 places, parts = [], []

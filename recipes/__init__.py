@@ -1,7 +1,8 @@
 """Whole jobs as plain functions."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from ..modeling_cocondenser.exports import on_first_use
 
 if TYPE_CHECKING:
     from .adaptation import AdaptationResult, adapt
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from .protocol import run_protocol
     from .training import TrainingResult
 
-# Imported on first use, so that a command can check its options without torch.
 _MODULES = {
     "AdaptationResult": "adaptation",
     "FinetuningResult": "finetuning",
@@ -31,23 +31,5 @@ _MODULES = {
     "update_card": "cards",
 }
 
-__all__ = [
-    "AdaptationResult",
-    "FinetuningResult",
-    "TrainingResult",
-    "adapt",
-    "convert",
-    "demo",
-    "export_onnx",
-    "finetune",
-    "mine",
-    "pretrain",
-    "run_protocol",
-    "update_card",
-]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+__all__ = [*_MODULES]
+__getattr__ = on_first_use(__name__, _MODULES)

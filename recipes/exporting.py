@@ -45,7 +45,7 @@ def export_onnx(model: str | os.PathLike[str], output: str | os.PathLike[str], r
     The graphs take any batch size and length, and return vectors that are ready for inner products.
     """
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise InputError("Exporting needs the ONNX packages; run `pip install 'cocondenser[onnx]'`.")
+        raise InputError("Exporting needs the ONNX packages; run `pip install '.[onnx]'` in cocondenser's folder.")
     with open_run_folder(output, connect_processes({})) as folder:
         retriever = DenseRetriever.from_backbone(model, revision=revision)
         retriever.configure(normalize=retriever.settings.unit_scores)

@@ -124,5 +124,5 @@ def _refuse_non_finite(vectors: np.ndarray) -> None:
 
 def report_truncation(share: float, max_length: int, split_long: bool) -> None:
     if share > 0:
-        remedy = "" if split_long else " --split-long scores long documents by their best passage instead."
+        remedy = "" if split_long else " With --split-long, `index` and `evaluate` read all of them."
         logger.info(f"{share:.1%} of the corpus's tokens lie past the limit of {max_length} and were cut off.{remedy}")

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..corpora import Collection, Columns, open_collection, report_missing_documents, write_run
 from ..modeling_cocondenser.errors import InputError
-from .encoding import Model
 from .evaluation_inputs import (
     CorpusSource,
     QrelsSource,
@@ -18,8 +17,10 @@ from .evaluation_inputs import (
     as_run,
     require_new_file,
 )
-from .retrieve import retrieve
 from .scoring import Evaluation, Scorer
+
+if TYPE_CHECKING:
+    from .encoding import Model
 
 
 def evaluate_run(
@@ -55,6 +56,8 @@ def evaluate_model(
     **scoring: Any,
 ) -> Evaluation:
     """Search `corpus` for the labelled queries and score the run, saving it as `output` if that is given."""
+    from .one_shot import retrieve
+
     if output is not None:
         require_new_file(output, "--output")
     scorer = Scorer(qrels, metrics, **scoring)

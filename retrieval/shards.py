@@ -122,7 +122,7 @@ class Shards:
             owners, found = order[own] // passage_rows.shape[1], np.empty(len(places), np.float32)
             # In place: gathering the vectors would take longer than the search that proposed them.
             sides = map(faiss.swig_ptr, (queries, owners, shard.block.vectors, places, found))
-            faiss.pairwise_indexed_inner_product(queries.shape[1], len(places), *sides)
+            faiss.pairwise_indexed_inner_product(queries.shape[1], len(places), *sides)  # type: ignore[attr-defined]
             scores.flat[order[own]] = found
         return scores
 

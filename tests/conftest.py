@@ -43,6 +43,14 @@ def tiny_collection(tmp_path_factory):
 
 
 @pytest.fixture
+def hub(tmp_path):
+    from hub_server import running_hub
+
+    with running_hub(tmp_path / "cache") as hub:
+        yield hub
+
+
+@pytest.fixture
 def run(capsys):
     """Runs a command. Gives its JSON, or its last line if it should fail."""
     from cocondenser.cli import main
@@ -63,6 +71,8 @@ def pytest_configure(config):
     os.environ["HF_ASSETS_CACHE"] = os.path.join(scratch.name, "assets")
     os.environ["HF_MODULES_CACHE"] = os.path.join(scratch.name, "modules")
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads
+    if config.option.keyword != "cuda":  # the other tests expect a CPU's results
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_runtest_setup(item):

@@ -1,4 +1,4 @@
-"""`make gpu-check` runs the tests that have "cuda" in their names."""
+"""`make gpu-check` runs the tests that need a GPU, with `-k cuda`. Any other selection hides the GPUs."""
 
 import pytest
 import torch

@@ -8,7 +8,6 @@ import threading
 import pytest
 import torch
 from every_class import build, trainer_for
-from hub_client import running_hub
 from huggingface_hub import ModelCard, snapshot_download
 from standalone import outputs_of
 from tiny import stored_weights
@@ -20,12 +19,6 @@ from cocondenser.trainers.cached import CachedTrainer
 
 REPOSITORY = "my-org/model"
 PUSHING = {"push_to_hub": True, "hub_model_id": REPOSITORY}
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with running_hub(tmp_path / "cache") as hub:
-        yield hub
 
 
 @pytest.fixture

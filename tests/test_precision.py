@@ -18,7 +18,7 @@ from cocondenser.retrieval.precision import lowered
 from cocondenser.retrieval.quantisation import Int8Linear
 
 pytestmark = pytest.mark.skipif(
-    not torch.backends.cpu.get_cpu_capability().startswith("AVX") or torch.cuda.is_available(),
+    not torch.backends.cpu.get_cpu_capability().startswith("AVX"),
     reason="int8 runs on x86 CPUs",
 )
 

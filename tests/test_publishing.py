@@ -6,7 +6,6 @@ import pytest
 import torch
 from every_class import build
 from folders import contents
-from hub_client import running_hub
 from hub_server import TOKEN
 from huggingface_hub import HfApi, ModelCard
 from tiny import make_texts
@@ -20,12 +19,6 @@ from cocondenser.retrieval import build_index
 
 REPOSITORY = "my-org/retriever"
 COMMIT, TAG = "POST .*/commit/", "POST .*/tag/"
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with running_hub(tmp_path / "cache") as hub:
-        yield hub
 
 
 @pytest.fixture(scope="module")

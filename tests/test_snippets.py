@@ -11,7 +11,6 @@ import sys
 import pytest
 import torch
 from every_class import ROWS, build
-from hub_client import running_hub
 from launching import ROOT
 from markdown_it import MarkdownIt
 from sentence_transformers import SentenceTransformer
@@ -27,12 +26,6 @@ from cocondenser.retrieval import build_index, evaluate
 
 PAGES = ("README.md", "docs/publishing.md", "docs/models.md", "model_cards/README.md")
 SHORTEST = {"max_steps": 2, "max_minutes": 0.005}
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with running_hub(tmp_path / "cache") as hub:
-        yield hub
 
 
 @pytest.fixture

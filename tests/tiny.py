@@ -1,12 +1,12 @@
 """Tiny random backbones, their tokenizers and a made-up corpus, all built in code."""
 
 import functools
-import json
 import random
 import string
 
 import numpy as np
 import torch
+from folders import write_beir
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForMaskedLM, PreTrainedTokenizerFast
@@ -110,14 +110,11 @@ def make_batch(objective, model, documents=7, max_length=40, **options):
 def write_collection(folder, documents=60):
     """A BEIR folder whose queries are the documents' first words; every third query is for testing."""
     texts = make_texts(documents)
-    (folder / "qrels").mkdir(parents=True)
-    corpus = [{"_id": f"d{i}", "title": "", "text": text} for i, text in enumerate(texts)]
-    queries = [{"_id": f"q{i}", "text": " ".join(text.split()[:5])} for i, text in enumerate(texts)]
-    for name, rows in (("corpus", corpus), ("queries", queries)):
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    corpus = [(f"d{i}", "", text) for i, text in enumerate(texts)]
+    queries = {f"q{i}": " ".join(text.split()[:5]) for i, text in enumerate(texts)}
     for split in ("train", "test"):
-        judged = [f"q{i}\td{i}\t1\n" for i in range(documents) if (i % 3 == 0) == (split == "test")]
-        (folder / f"qrels/{split}.tsv").write_text("query-id\tcorpus-id\tscore\n" + "".join(judged))
+        qrels = {f"q{i}": [f"d{i}"] for i in range(documents) if (i % 3 == 0) == (split == "test")}
+        write_beir(folder, corpus, queries, qrels, split)
     return folder
 
 

@@ -59,7 +59,10 @@ class CachedTrainer(ResumableTrainer):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         if self.optimizer is None:
-            optimizer = super().create_optimizer(*args, **kwargs)
+            try:
+                optimizer = super().create_optimizer(*args, **kwargs)
+            except ImportError as error:
+                raise InputError(f"--optim {self.args.optim.value}: {' '.join(str(error).split())}") from error
             for parameters, rate in self._own_rates():
                 ids = set(map(id, parameters))
                 for group in list(optimizer.param_groups):

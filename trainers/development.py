@@ -9,9 +9,9 @@ from accelerate.utils import gather_object
 
 from ..corpora import Document, Qrels, Run
 from ..retrieval.measures import parse_measures, search_depth, trec_eval
+from ..retrieval.one_shot import retrieve
 from ..retrieval.processes import process_state
 from ..retrieval.reranking import score_candidates
-from ..retrieval.retrieve import retrieve
 
 
 def search_together(model: Any, documents: Sequence[Document], queries: Mapping[str, str], depth: int) -> Run:

@@ -60,7 +60,7 @@ class Feed:
             batch_size=None,
             num_workers=trainer.args.dataloader_num_workers,
             prefetch_factor=trainer.args.dataloader_prefetch_factor,
-            collate_fn=_as_arrays,
+            collate_fn=_as_arrays,  # type: ignore[arg-type]
             worker_init_fn=_leave_stopping_to_the_trainer,
             multiprocessing_context=START_METHOD,
         ):

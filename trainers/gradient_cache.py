@@ -146,8 +146,8 @@ class GradientCache:
                 yield
         except torch.OutOfMemoryError:
             is_exhausted = True
-        any_interrupted, any_exhausted = self.processes.share([self.interrupted(), is_exhausted]).any(axis=0)
-        if any_interrupted:
+        interruptions, exhaustions = self.processes.share([self.interrupted(), is_exhausted]).T
+        if interruptions.any():
             raise StepAbandoned
-        if any_exhausted:
+        if exhaustions.any():
             raise MemoryExhausted
