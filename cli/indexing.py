@@ -114,7 +114,9 @@ def run_encode(arguments: argparse.Namespace) -> None:
     from ..retrieval import encode_corpus
 
     options = given(arguments, "split_long", "precision")
-    summary = encode_corpus(arguments.model, arguments.corpus, arguments.output, columns=columns_from(arguments), **options)
+    summary = encode_corpus(
+        arguments.model, arguments.corpus, arguments.output, columns=columns_from(arguments), **options
+    )
     _print_summary(summary, arguments)
 
 

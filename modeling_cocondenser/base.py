@@ -156,8 +156,8 @@ class ChunkedModel(PreTrainedModel):
         inner = getattr(config, "intermediate_size", 4 * config.hidden_size)
         is_halved = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
         layer = 30 * config.hidden_size + 4 * inner if is_halved else 36 * config.hidden_size + 8 * inner
-        if self.device.type != "cuda" or not is_bert_shaped(config):  # CUDA's fused attention keeps no scores
-            layer += 9 * config.num_attention_heads * width
+        is_fused = self.device.type == "cuda" and is_bert_shaped(config)  # keeps its output, and not the scores
+        layer += 4 * config.hidden_size if is_fused else 9 * config.num_attention_heads * width
         if not is_bert_shaped(config):
             layer *= 2
         if self.recompute_layers:

@@ -87,6 +87,10 @@ class _VocabularyLoss(torch.autograd.Function):
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
         wanted = ctx.needs_input_grad
         matrix, offset = weight.to(dtype), None if bias is None else bias.to(dtype)
+        # Tensor cores are several times slower on a size such as 30,522, so impossible tokens round it up.
+        if dtype != weight.dtype and (lack := -len(weight) % 64):
+            offset = functional.pad(matrix.new_zeros(len(weight)) if offset is None else offset, (0, lack), value=-1e4)
+            matrix = functional.pad(matrix, (0, 0, 0, lack))
         loss = hidden.new_zeros((), dtype=torch.promote_types(dtype, torch.float32))
         hidden_gradients = []
         matrix_gradient = offset_gradient = None
@@ -102,10 +106,10 @@ class _VocabularyLoss(torch.autograd.Function):
             errors = log_probabilities.exp_().index_put_(answers, right.expm1().to(log_probabilities.dtype)).to(dtype)
             hidden_gradients.append(product(errors, matrix.T))
             if wanted[1]:
-                part = weight_gradient(errors, states)
+                part = weight_gradient(errors, states)[: len(weight)]
                 matrix_gradient = part.to(weight.dtype) if matrix_gradient is None else matrix_gradient.add_(part)
             if wanted[2]:
-                part = errors.sum(dim=0)
+                part = errors.sum(dim=0)[: len(weight)]
                 offset_gradient = part.to(weight.dtype) if offset_gradient is None else offset_gradient.add_(part)
         if any(wanted):
             ctx.save_for_backward(torch.cat(hidden_gradients).to(hidden.dtype), matrix_gradient, offset_gradient)

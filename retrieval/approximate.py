@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from ..modeling_cocondenser.errors import InputError
 from .manifest import Approximation, replacing
-from .ranking import Ranking, rank_exactly
+from .ranking import Ranking, largest, rank_exactly
 from .shards import Shards
 
 if TYPE_CHECKING:
@@ -139,11 +139,17 @@ class ApproximateIndex:
             parameters.nprobe = min(effort, self._faiss.nlist)
         queries = np.ascontiguousarray(queries, np.float32)
         _, found = self._faiss.search(queries, count, params=parameters)
-        for rows, scores in zip(found, self._shards.scores(queries, found), strict=True):
-            order = np.lexsort((rows, -scores))[: np.count_nonzero(rows >= 0)]  # FAISS pads with -1
-            owners = self._shards.owners(rows[order])
-            best = np.sort(np.unique(owners, return_index=True)[1])[:top_k]
-            yield dict(zip(owners[best].tolist(), scores[order[best]].tolist(), strict=True)), len(order) == count
+        scores, are_full = self._shards.scores(queries, found), found[:, -1] >= 0  # FAISS pads with -1
+        is_split = self._shards.passages > self._shards.documents
+        if not is_split and count > 2 * top_k:
+            scores, places = largest(scores, top_k)
+            found = np.take_along_axis(found, places, axis=1)
+        order = np.lexsort((found, -scores))
+        found, scores = (np.take_along_axis(values, order, axis=1) for values in (found, scores))
+        for rows, own, is_full in zip(found, scores, are_full.tolist(), strict=True):
+            owners = self._shards.owners(rows[rows >= 0])
+            best = np.sort(np.unique(owners, return_index=True)[1])[:top_k] if is_split else slice(top_k)
+            yield dict(zip(owners[best].tolist(), own[best].tolist(), strict=False)), is_full
 
 
 def recall_queries(shards: Shards) -> list[str]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import compress
 
 import numpy as np
-import pytrec_eval
 
 from ..corpora import Qrels, Run
 from ..modeling_cocondenser.errors import InputError
@@ -86,6 +85,8 @@ def trec_eval(
     run: Run, qrels: Qrels, measures: Sequence[Measure], relevance_level: int = 1
 ) -> dict[str, dict[str, float]]:
     """`{query: {measure: value}}` for every judged query; one without results scores zero, as under `trec_eval -c`."""
+    import pytrec_eval
+
     for query, grades in qrels.items():
         _check_ids(query, grades)
     # pytrec_eval crashes the process on a query with no results or only negative grades. Both score zero anyway.

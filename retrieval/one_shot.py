@@ -74,7 +74,7 @@ def retrieve(
     encoder = passage_encoder = load_encoder(model)
     weight = choose_bm25_weight(encoder, hybrid, bm25_weight)
     ids: list[str] = []
-    terms = TermIndex()
+    terms = TermIndex() if hybrid else None
     total_tokens = cut_tokens = 0
 
     def blocks() -> Iterator[Block]:
@@ -85,15 +85,16 @@ def retrieve(
                     passage_encoder = with_precision(encoder, precision, texts_of(shard))
                 encoded = encode_shard(passage_encoder, shard, split_long, bar)
                 ids.extend(document.id for document in shard)
-                for document in shard if hybrid else ():
-                    terms.add(document)
+                if terms is not None:
+                    for document in shard:
+                        terms.add(document)
                 total_tokens += encoded.total_tokens
                 cut_tokens += encoded.cut_tokens
                 yield encoded.block
 
     depth = fusion_depth(top_k) if hybrid else top_k
     rankings = rank_exactly(encode_queries(encoder, queries.values(), progress), blocks(), depth)
-    if weight is not None:
+    if terms is not None and weight is not None:
         rankings = fuse_all(rankings, terms, queries.values(), weight, top_k)
     run = to_run(queries, rankings, ids.__getitem__)
     share = cut_tokens / max(total_tokens, 1)

@@ -12,7 +12,8 @@ from torch import nn
 
 from ..modeling_cocondenser.kernels import limit_kernel_caches
 
-LEVELS = 255
+STEPS = 254  # across a token's range. The 256th level is room for putting zero on a level
+ROUNDER = 1.5 * 2**23  # added to a float, it leaves the nearest whole number in the lowest byte
 
 
 class _Int8Product:
@@ -33,7 +34,7 @@ class _Int8Product:
 def _largest_weight() -> int:
     """Processors without VNNI add pairs of products in 16 bits, which 8-bit weights would overflow."""
     product = _Int8Product(torch.full((64, 64), 127), torch.ones(64))
-    is_exact = (product(torch.full((64, 64), LEVELS, dtype=torch.uint8)) == 64 * 127 * LEVELS).all()
+    is_exact = (product(torch.full((64, 64), 255, dtype=torch.uint8)) == 64 * 127 * 255).all()
     return 127 if is_exact else 63
 
 
@@ -50,13 +51,13 @@ class Int8Linear(nn.Linear):
         if torch.is_grad_enabled():
             return super().forward(input)
         tokens = input.reshape(-1, self.in_features)
-        lows = tokens.amin(dim=1, keepdim=True)
-        steps = tokens.amax(dim=1, keepdim=True).sub_(lows).div_(LEVELS).clamp_(min=1e-20)
-        # Half a step more turns the conversion's truncation into rounding.
-        levels = (tokens - lows.sub(steps, alpha=0.5)).mul_(steps.reciprocal()).to(torch.uint8)
-        output = self.product(levels)
+        lows, highs = tokens.amin(dim=1, keepdim=True).clamp_(max=0), tokens.amax(dim=1, keepdim=True).clamp_(min=0)
+        steps = highs.sub_(lows).div_(STEPS).clamp_(min=1e-20)
+        zeros = lows.div_(steps).floor_().neg_()
+        levels = (tokens * steps.reciprocal()).add_(zeros + ROUNDER).view(torch.int32).to(torch.uint8)
+        output = self.product(levels).addcmul_(zeros, self.sums, value=-1)
         output = output.mul_(steps) if self.bias is None else torch.addcmul(self.bias, output, steps, out=output)
-        return output.addcmul_(lows, self.sums).unflatten(0, input.shape[:-1])
+        return output.unflatten(0, input.shape[:-1])
 
 
 def quantise_layers(model: nn.Module) -> None:

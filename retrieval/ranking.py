@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import torch
 
 SCORES_AT_ONCE = 1 << 23
+MANY_QUERIES = 64  # from which the product, and not reading the vectors, takes the time
 
 Ranking: TypeAlias = dict[int, float]
 """One query's hits, best first: each document's row in the corpus, and its score."""
@@ -55,7 +56,7 @@ def rank_exactly(queries: torch.Tensor, blocks: Iterable[Block], top_k: int) -> 
             else:
                 floors = old_scores[batch].min(axis=1, keepdims=True) if first_row >= top_k else None
                 scores, rows = _best_on_cpu(queries[batch], block, min(top_k, block.documents), floors)
-            best_scores[batch], places = _largest(np.hstack([old_scores[batch], scores]), kept)
+            best_scores[batch], places = largest(np.hstack([old_scores[batch], scores]), kept)
             best_rows[batch] = np.take_along_axis(np.hstack([old_rows[batch], rows + first_row]), places, axis=1)
         first_row += block.documents
     for query_scores, query_rows in zip(best_scores, best_rows, strict=True):
@@ -63,10 +64,20 @@ def rank_exactly(queries: torch.Tensor, blocks: Iterable[Block], top_k: int) -> 
         yield dict(zip(query_rows[order].tolist(), query_scores[order].tolist(), strict=True))
 
 
-def _largest(scores: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+def largest(scores: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Each row's largest values and their columns, in no order."""
     columns = np.argpartition(scores, -count, axis=1)[:, -count:]
     return np.take_along_axis(scores, columns, axis=1), columns
+
+
+def _scores(queries: torch.Tensor, block: Block) -> torch.Tensor:
+    """In fp32, even inside a trainer's mixed precision."""
+    import torch
+
+    from ..modeling_cocondenser.kernels import product
+
+    with torch.autocast(queries.device.type, enabled=False):
+        return product(queries, torch.from_dlpack(block.vectors).to(queries.device))
 
 
 def _best_on_cpu(
@@ -74,16 +85,16 @@ def _best_on_cpu(
 ) -> tuple[np.ndarray, np.ndarray]:
     """A score at or below its query's floor may be left out, and -inf then fills its place."""
     # On a CPU, NumPy selects several times as fast as torch.topk.
-    scores = queries.numpy() @ block.vectors.T
+    scores = queries.numpy() @ block.vectors.T if len(queries) < MANY_QUERIES else _scores(queries, block).numpy()
     if scores.shape[1] > block.documents:
         scores = np.maximum.reduceat(scores, block.offsets[:-1], axis=1)
     if floors is None:
-        return _largest(scores, count)
+        return largest(scores, count)
     # Few scores beat the hits so far, and finding those costs far less than selecting among all.
     owners, columns = np.divmod(np.flatnonzero(scores > floors), block.documents)
     places = np.arange(len(owners)) - np.searchsorted(owners, np.arange(len(scores)))[owners]
     if (width := places.max(initial=0) + 1) > 4 * count:
-        return _largest(scores, count)
+        return largest(scores, count)
     best, rows = np.full((len(scores), width), -np.inf, np.float32), np.zeros((len(scores), width), np.int64)
     best[owners, places], rows[owners, places] = scores[owners, columns], columns
     return best, rows
@@ -92,7 +103,7 @@ def _best_on_cpu(
 def _best_on_accelerator(queries: torch.Tensor, block: Block, count: int) -> tuple[np.ndarray, np.ndarray]:
     import torch
 
-    scores = queries @ torch.tensor(block.vectors, device=queries.device).T
+    scores = _scores(queries, block)
     if scores.shape[1] > block.documents:
         owners = torch.tensor(np.repeat(np.arange(block.documents), np.diff(block.offsets)), device=scores.device)
         best = scores.new_full((len(scores), block.documents), -torch.inf)

@@ -13,14 +13,14 @@ from devices import DEVICES, needs_gpu
 from plain import LOSSES, gradient_of, plain_step, relative_error
 from plain_rankers import losses, make_ranker, training_batch
 from test_trainers import TEXTS, logged, on, trainer_for, weights_of
-from tiny import make_batch, make_model
+from tiny import make_batch, make_model, make_texts
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from cocondenser.modeling_cocondenser import DenseRetriever, InputError
 from cocondenser.retrieval import retrieve
 from cocondenser.retrieval.evaluation_inputs import as_documents
-from cocondenser.trainers import CachedTrainingArguments, GradientCache, arguments, cached
+from cocondenser.trainers import CachedTrainingArguments, GradientCache, arguments
 
 RANKERS = [
     ("dense", "full", "contrastive"),
@@ -46,16 +46,6 @@ def train_on(device, backbone, output, callbacks=None, **options):
     trainer = trainer_for("cocondenser", backbone, output, callbacks=callbacks, use_cpu=device == "cpu", **options)
     assert trainer.model.device.type == device
     return trainer
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerator():
-    """Accelerate remembers the first device that it was given."""
-    from accelerate.state import AcceleratorState
-
-    AcceleratorState._reset_state(reset_partial_state=True)
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @needs_gpu
@@ -188,21 +178,22 @@ def test_a_model_that_never_fits_is_reported(tiny_backbone, tmp_path):
 
 
 @needs_gpu
-def test_cuda_recovers_from_really_running_out(backbone_of, tmp_path, monkeypatch):
-    backbone, shrunk = backbone_of(hidden_size=256, intermediate_size=16384), []
-    options = {"batch_size": 256, "max_steps": 2, "memory_gb": 1000, "chunk_tokens": 2**16, "head_warmup": 0}
-    trainer = trainer_for(
-        "crop", backbone, tmp_path, [f"{n} {TEXTS[n % 40]}" for n in range(400)], use_cpu=False, **options
-    )
-    monkeypatch.setattr(cached.logger, "warning", lambda *message: shrunk.append(message))
-    torch.cuda.empty_cache()
-    room = torch.cuda.memory_reserved() + 3 * sum(weight.nbytes for weight in trainer.model.parameters()) + 3 * 2**27
-    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+def test_cuda_recovers_from_really_running_out(backbone_of, tmp_path):
+    def allow_400_mb(*_):
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 4e8) / torch.cuda.mem_get_info()[1])
+
+    def allow_all(*_):
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+    hooks = on("on_step_begin", allow_400_mb) + on("on_pre_optimizer_step", allow_all)
+    options = {"batch_size": 512, "max_steps": 2, "memory_gb": 1000, "chunk_tokens": 2**16, "use_cpu": False}
+    trainer = trainer_for("crop", backbone_of(intermediate_size=16384), tmp_path, make_texts(600), hooks, **options)
     try:
         assert trainer.train().global_step == 2
     finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    assert any("Out of memory" in message[0] for message in shrunk)
+        allow_all()
+    assert trainer.cache.chunk_tokens < 2**16
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -12,13 +12,17 @@ from write_formats import QUERY, RESUMED, TRAINING, AfterFirstStep
 from cocondenser import modeling_cocondenser as modeling
 from cocondenser.model_cards.lineage import Lineage
 from cocondenser.modeling_cocondenser import InputError
-from cocondenser.retrieval import Index
+from cocondenser.retrieval import Index, add_documents
 
 FORMATS = ROOT / "tests/formats"
-VERSIONS = sorted(path.name for path in FORMATS.iterdir() if path.is_dir())
 
 
-@pytest.fixture(params=VERSIONS)
+def versions_with(part):
+    """A later version's folder holds only the parts whose format changed."""
+    return sorted(path.parent.name for path in FORMATS.glob(f"*/{part}"))
+
+
+@pytest.fixture(params=versions_with("models"))
 def stored(request, tmp_path):
     return shutil.copytree(FORMATS / request.param, tmp_path / "stored")
 
@@ -48,11 +52,13 @@ def test_a_checkpoint_resumes_where_its_run_stood(stored, kind):
     assert resume(stored, kind) == (pytest.approx(expected(stored, "resumed")[kind], rel=1e-3, abs=1e-5), 2)
 
 
-def test_an_index_gives_its_hits(stored):
-    for index in (Index.open(stored / "index"), Index.open(stored / "index", stored / "models/dense")):
+@pytest.mark.parametrize("stored", versions_with("index"), indirect=True)
+def test_an_index_gives_its_hits_and_takes_more_documents(stored):
+    for index in (Index.open(stored / "index"), Index.open(stored / "index", FORMATS / "1/models/dense")):
         for name, then in expected(stored, "hits").items():
             hits = index.search(QUERY, 3, hybrid=name == "hybrid")
             assert [[hit.id, pytest.approx(hit.score, abs=1e-3), hit.text] for hit in hits] == then
+    assert len(add_documents(stored / "index", [{"id": "new", "text": QUERY}])) == len(index) + 1
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from cocondenser.cli import main
 from cocondenser.corpora import Document, read_run
 from cocondenser.modeling_cocondenser import DenseRetriever, InputError
 from cocondenser.retrieval import Index, add_documents, build_index, encode_corpus, encoding, ranking, retrieve
+from cocondenser.retrieval.ranking import Block, rank_exactly
 
 QUERIES = {"a": "red fox", "b": "cold river stone", "c": "hen"}
 
@@ -45,6 +46,16 @@ def assert_exact(run, model, documents, top_k, split_long=False):
         scores = {name: float(values[number]) for name, values in best.items()}
         assert hits == pytest.approx({name: scores[name] for name in hits}, rel=1e-4)
         assert list(hits.values()) == pytest.approx(sorted(scores.values(), reverse=True)[:top_k], rel=1e-4)
+
+
+def test_many_queries_are_scored_in_fp32_even_under_autocast():
+    generator = np.random.default_rng(0)
+    queries, vectors = (generator.normal(size=(count, 16)).astype(np.float32) + 4 for count in (70, 300))
+    vectors.flags.writeable = False  # as a memory-mapped shard is
+    with torch.autocast("cpu", torch.bfloat16):
+        rankings = list(rank_exactly(torch.from_numpy(queries), [Block(vectors, np.arange(301))], 5))
+    for found, scores in zip(rankings, queries.astype(float) @ vectors.T, strict=True):
+        assert found == pytest.approx({row: scores[row] for row in np.argsort(-scores)[:5]}, rel=1e-5)
 
 
 def snapshot(folder):

@@ -1,5 +1,6 @@
 """Batches for a trainer, made as they are needed or ahead of time by worker processes."""
 
+import gc
 import os
 import signal
 import sys
@@ -61,7 +62,7 @@ class Feed:
             num_workers=trainer.args.dataloader_num_workers,
             prefetch_factor=trainer.args.dataloader_prefetch_factor,
             collate_fn=_as_arrays,  # type: ignore[arg-type]
-            worker_init_fn=_leave_stopping_to_the_trainer,
+            worker_init_fn=_start_worker,
             multiprocessing_context=START_METHOD,
         ):
             yield {name: torch.from_numpy(array) for name, array in arrays.items()}
@@ -77,7 +78,8 @@ def _as_arrays(batch: Batch) -> dict[str, np.ndarray]:
     return {name: tensor.numpy() for name, tensor in batch.items()}
 
 
-def _leave_stopping_to_the_trainer(worker: int) -> None:
-    """A scheduler signals every process of a job, and a worker's death would end the run before it is saved."""
+def _start_worker(worker: int) -> None:
+    gc.freeze()  # inherited garbage may hold CUDA tensors, which a forked process cannot free
+    # A scheduler signals every process of a job, and a worker's death would end the run before it is saved.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)

@@ -13,7 +13,7 @@ import re
 import shutil
 import sys
 import tempfile
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -23,20 +23,22 @@ import rows
 import torch
 from huggingface_hub.utils import disable_progress_bars
 from job import Job
+from ours import without_onednn
 from race import Runner, measured_rate, race
 from workload import Workload
 
 from cocondenser.modeling_cocondenser.loading import quiet_transformers
 
 
-def measure(row: rows.Row, workload: Workload, device: str, turns: int) -> dict[str, Any]:
-    folder = workload.scratch / "row"
+def measure(row: rows.Row, workload: Workload, arguments: argparse.Namespace) -> dict[str, Any]:
+    folder, device = workload.scratch / "row", arguments.device
     shutil.rmtree(folder, ignore_errors=True)
     workload.write(folder, *row.sizes)
     with quiet_transformers():
         job = Job(workload.model(row.model) if row.model else "", str(folder), device, row.options)
     is_counted = row.interface == "Python" and "compiled" not in row.work  # counting would undo the compilation
-    result = race(Runner(row.ours, job, is_counted), row.settings, job, turns)
+    ours = partial(without_onednn, row.ours) if arguments.without_onednn else row.ours
+    result = race(Runner(ours, job, is_counted), row.settings, job, arguments.turns)
     if "peer" in result:
         result["peer"]["name"] = row.peer
     names = ("name", "work", "model", "input", "interface", "target", "headline")
@@ -53,7 +55,8 @@ def main() -> int:
     parser.add_argument("--only", metavar="PATTERN", default="", help="rows whose name holds this regular expression")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.device_count() else "cpu")
     parser.add_argument("--random-weights", action="store_true", help="build the models, and download nothing")
-    parser.add_argument("--turns", type=int, default=2, help="the fewest for each side (default: 2)")
+    parser.add_argument("--turns", type=int, default=3, help="the fewest for each side (default: 3)")
+    parser.add_argument("--without-onednn", action="store_true", help="ours uses torch's default library, as peers do")
     parser.add_argument("--output", metavar="FILE.json", type=Path, help="every turn of every setting")
     parser.add_argument("--chart", metavar="FILE.svg", help="the headline rows")
     arguments = parser.parse_args()
@@ -73,7 +76,7 @@ def main() -> int:
                 print(f"{row.name} is left out: it needs {', '.join(missing)}.", file=sys.stderr)
                 continue
             try:
-                results.append(measure(row, workload, arguments.device, arguments.turns))
+                results.append(measure(row, workload, arguments))
             except (RuntimeError, EOFError) as error:
                 print(f"{row.name} failed: {error or 'a process was killed'}", file=sys.stderr)
                 failed = True

@@ -17,10 +17,11 @@ from cocondenser.corpora import read_documents
 from cocondenser.corpora.pretraining import PretrainingData
 from cocondenser.corpora.samplers import SAMPLERS
 from cocondenser.corpora.spans import window
+from cocondenser.modeling_cocondenser import kernels
+from cocondenser.modeling_cocondenser.text import Tokens
+from cocondenser.recipes.plans import RANKERS
 from cocondenser.retrieval.reranking import load_ranker
 from cocondenser.trainers import CachedTrainingArguments, PretrainingTrainer, RetrieverTrainer, tune
-
-RANKERS = {"dense": modeling.DenseRetriever, "colbert": modeling.ColBertRanker, "monobert": modeling.MonoBertRanker}
 
 
 @dataclass(kw_only=True)
@@ -28,6 +29,12 @@ class FullLengthSampler(SAMPLERS["cocondenser"]):
     def spans(self, document, rng: Random):
         ids = document.ids.repeat(1 + self.room // len(document.ids))
         return [self.wrap(window(ids, self.room, rng)) for _ in range(2)]
+
+
+def without_onednn(contender: race.Contender, job: Job, turns: Turns) -> None:
+    """As on processors where oneDNN is no quicker. Commands are not affected."""
+    kernels.prefers_onednn = lambda: False
+    contender(job, turns)
 
 
 class _OneUpdatePerTurn(TrainerCallback):
@@ -65,7 +72,7 @@ def _ranker(job: Job) -> Any:
     settings = {"passage_max_length": job.options["max_length"]}
     if (kind := job.options.get("ranker", "dense")) == "dense":
         settings["pooling"] = "mean"  # as sentence-transformers pools a plain backbone
-    return RANKERS[kind].from_backbone(job.model, **settings)
+    return getattr(modeling, RANKERS[kind]).from_backbone(job.model, **settings)
 
 
 def finetune(job: Job, turns: Turns, **arguments: Any) -> None:
@@ -76,9 +83,9 @@ def finetune(job: Job, turns: Turns, **arguments: Any) -> None:
 def _lowered(model: Any, job: Job, precision: str | None, sample: list[str], queries: list[str] | None = None) -> Any:
     if precision is None and job.device == "cpu":
         return model
-    lowered = retrieval.with_precision(model.to(job.device), precision, sample, queries)
-    if precision and lowered is model:
-        raise RuntimeError(f"{precision} did not pass its check against fp32")
+    lowered = retrieval.with_precision(model.to(job.device), precision or "bf16", sample, queries)
+    if lowered is model:
+        raise RuntimeError("The lower precision did not pass its check against fp32.")
     return lowered
 
 
@@ -110,6 +117,12 @@ def mine(job: Job, turns: Turns) -> None:
         recipes.mine(model, job.folder, job.path(f"mined-{number}.jsonl"), **drawing)
 
 
+def evaluate(job: Job, turns: Turns) -> None:
+    model = _ranker(job).to(job.device)
+    for _ in turns:
+        retrieval.evaluate(model, job.folder, progress=False)
+
+
 def bm25(job: Job, turns: Turns) -> None:
     documents, queries = list(read_documents(job.path("corpus.jsonl"))), dict(enumerate(job.texts("queries")))
     for _ in turns:
@@ -121,6 +134,9 @@ class RandomVectors(modeling.DenseRetriever):
 
     dimension = 768
 
+    def tokenize_queries(self, texts):
+        return Tokens(texts, 0, 0)
+
     def encode_tokens(self, ids, *args, **kwargs):
         return torch.rand(len(ids), self.dimension) - 0.5
 
@@ -129,10 +145,11 @@ def search(job: Job, turns: Turns) -> None:
     model, passages, queries = _ranker(job), job.options["passages"], dict(enumerate(job.texts("queries")))
     model.__class__ = RandomVectors
     corpus = ({"id": f"d{row}", "text": f"passage {row}"} for row in range(passages))
-    kind = {"kind": "hnsw", "search_settings": {"ef_search": 128}} if job.options.get("hnsw") else {}
-    retrieval.build_index(model, corpus, job.path("index"), progress=False, **kind)
+    kind = job.options["kind"]
+    settings = {name: job.options[name] for name in ("ef_search", "nprobe") if name in job.options}
+    retrieval.build_index(model, corpus, job.path("index"), kind=kind, search_settings=settings, progress=False)
     ask = partial(retrieval.Index.open(job.path("index"), model).search_many, top_k=100)
-    race.REPORTED["products"] = 0 if kind else 2 * len(queries) * passages * model.dimension
+    race.REPORTED["products"] = 2 * len(queries) * passages * model.dimension if kind == "exact" else 0
     for _ in turns:
         for call in [{0: text} for text in queries.values()] if job.options.get("singly") else [queries]:
             ask(call)

@@ -53,6 +53,8 @@ def finetune(job: Job, turns: Turns, mini_batch: int | None = None, tokens: int 
         from peft import LoraConfig
 
         model.add_adapter(LoraConfig(r=16, lora_alpha=16, lora_dropout=0.1, target_modules=["query", "value"]))
+    if job.device != "cpu":  # as Accelerate does for its trainer
+        model.forward = torch.autocast(job.device, torch.bfloat16)(model.forward)
     trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
     loss, optimizer = _loss(model, kind, mini_batch, tokens), torch.optim.AdamW(trained, lr=2e-5, fused=True)
     for rows in shares(turns, job.records("train.jsonl")):
@@ -66,8 +68,7 @@ def finetune(job: Job, turns: Turns, mini_batch: int | None = None, tokens: int 
                 *(model.preprocess(c, task="document") for c in passages),
             ]
             inputs, labels = [batch_to_device(column, model.device) for column in columns], None
-        with torch.autocast(job.device, torch.bfloat16, enabled=job.device != "cpu"):
-            loss(inputs, labels).backward()  # the cached losses encode again in here
+        loss(inputs, labels).backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -110,6 +111,17 @@ def mine(job: Job, turns: Turns, batch_size: int) -> None:
         mine_hard_negatives(pairs, model, corpus=texts, range_max=depth, num_negatives=count, **options)
 
 
+def evaluate(job: Job, turns: Turns, batch_size: int) -> None:
+    from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
+
+    model, queries = _model(job), {record["_id"]: record["text"] for record in job.records("queries.jsonl")}
+    relevant = {query: {query.replace("q", "d")} for query in queries}
+    measures = {"accuracy_at_k": [1], "precision_recall_at_k": [100], "batch_size": batch_size, "write_csv": False}
+    for records in shares(turns, job.records("corpus.jsonl")):
+        corpus = {record["_id"]: record["text"] for record in records}
+        InformationRetrievalEvaluator(queries, corpus, relevant, **measures)(model)
+
+
 def bm25(job: Job, turns: Turns) -> None:
     import bm25s
     from Stemmer import Stemmer
@@ -127,10 +139,15 @@ def search(job: Job, turns: Turns, kind: str) -> None:
 
     generator, passages, count = np.random.default_rng(0), job.options["passages"], len(job.texts("queries"))
     index = faiss.index_factory(768, kind, faiss.METRIC_INNER_PRODUCT)
-    if job.options.get("hnsw"):
-        graph = faiss.downcast_index(getattr(index, "base_index", index)).hnsw
-        graph.efConstruction, graph.efSearch = 80, 128
-    index.add(generator.random((passages, 768), np.float32) - 0.5)
+    inner = faiss.downcast_index(getattr(index, "base_index", index))
+    if "ef_search" in job.options:
+        inner.hnsw.efConstruction, inner.hnsw.efSearch = 80, job.options["ef_search"]
+    if "nprobe" in job.options:  # as many candidates are rescored as ours rescores
+        inner.nprobe, index.k_factor = job.options["nprobe"], 4 + 32 * job.options["nprobe"] / 100
+    vectors = generator.random((passages, 768), np.float32) - 0.5
+    index.train(vectors[:4000])
+    index.add(vectors)
+    del vectors
     for _ in turns:
         queries = generator.random((count, 768), np.float32) - 0.5
         for call in queries[:, None] if job.options.get("singly") else [queries]:

@@ -47,7 +47,8 @@ def throughput(result: Result) -> str:
     if not result["work"].startswith("coCondenser"):
         return f"{line}."
     hours = PAPER_DOCUMENTS / result["batch_size"] * result["seconds"] / 3600
-    return f"{line}; the paper's MS MARCO pre-training would take {hours:,.1f} hours at this rate."
+    span = result["tokens"] / (2 * result["batch_size"])
+    return f"{line}. With these spans of {span:.0f} tokens, the paper's MS MARCO run would take {hours:,.1f} hours."
 
 
 def draw_chart(results: list[Result], path: str) -> None:

@@ -103,14 +103,16 @@ def mining(model: str, documents: int, asked: int, batches: tuple[int, ...]) -> 
     return inference("Mining", "mine", model, input, (documents, asked), batches, 1.25, depth=200, negatives=30)
 
 
-def searching(count: int, asked: int, **options: Any) -> Row:
+def searching(kind: str, count: int, asked: int, **options: Any) -> Row:
+    """Like ours, each of FAISS's indexes returns exact scores."""
+    work, indexes = {
+        "exact": ("Exact search", ["Flat"]),
+        "hnsw": ("HNSW search", ["HNSW32", "HNSW32,SQfp16,RFlat"]),
+        "ivfpq": ("IVF-PQ search", [f"IVF{int(count**0.5)},PQ384x4fs,RFlat"]),
+    }[kind]
     input = f"{asked} queries{', singly' * ('singly' in options)}, {count:,} vectors"
-    # Like ours, both kinds of graph return exact scores.
-    work, kinds = (
-        ("HNSW search", ["HNSW32", "HNSW32,SQfp16,RFlat"]) if "hnsw" in options else ("Exact search", ["Flat"])
-    )
-    settings = {kind: partial(peers.search, kind=kind) for kind in kinds}
-    options |= {"passages": count, "max_length": 16}
+    settings = {index: partial(peers.search, kind=index) for index in indexes}
+    options |= {"kind": kind, "passages": count, "max_length": 16}
     return Row(work, SMALL, input, ours.search, "FAISS", settings, 1, (1, asked), options, needs=("faiss",))
 
 
@@ -157,6 +159,8 @@ LAUNCH = (
     "accelerate launch --config_file {root}/examples/accelerate/cpu.yaml --num_processes 2 {root}/examples/pretrain.py"
 )
 
+SMALL_COLLECTION = {"model": MINILM, "input": "200 passages", "sizes": (200, 50)}
+
 ON_CPU = [
     headline("coCondenser pre-training", pretraining("cocondenser", BASE, 16, (8, 16), 3.5)),
     pretraining("cocondenser", BASE, 16, (8,), 3, note=", all recomputed", memory_gb=0, chunk_tokens=2048),
@@ -175,6 +179,8 @@ ON_CPU = [
     headline("LoRA", finetuning("LoRA update", MINILM, 16, (0, 1024, 4), tuning="lora")),
     headline("ColBERT", finetuning("ColBERT update", MINILM, 16, (0, 1024, 4), ranker="colbert")),
     headline("Cross-encoder", finetuning("Cross-encoder update", CROSS, 16, (1, 2, 8), ranker="monobert")),
+    finetuning("TwinBERT update", MINILM, 8, (), 0, ranker="twinbert"),
+    finetuning("Semi-Siamese prefix update", MINILM, 8, (), 0, tuning="ss-prefix"),
     passages(SMALL, 500, (8, 32)),
     headline("Encoding", passages(MINILM, 160, (4, 16))),
     passages(BASE, 24, (1, 4)),
@@ -190,10 +196,12 @@ ON_CPU = [
     inference("Late interaction", "rerank", MINILM, "20 queries x 100", (100, 20), (4, 16), 1.25, ranker="colbert"),
     mining(SMALL, 1000, 1000, (8, 32)),
     headline("Mining", mining(MINILM, 250, 100, (4, 16))),
-    searching(10_000, 20, singly=True),
-    searching(100_000, 20, singly=True),
-    searching(100_000, 256),
-    searching(10_000, 256, hnsw=True),
+    inference("Evaluating a model", "evaluate", SMALL, "500 queries, 1,000 passages", (1000, 500), (8, 32), 1),
+    searching("exact", 10_000, 20, singly=True),
+    searching("exact", 100_000, 20, singly=True),
+    searching("exact", 100_000, 256),
+    searching("hnsw", 10_000, 256, ef_search=128),
+    searching("ivfpq", 10_000, 256, nprobe=16),
     lexical(2000, 1000),
     lexical(20_000, 1000),
     from_shell(pretraining("cocondenser", SMALL, 16, (2,)), f"cocondenser pretrain {PRETRAIN}", steps=3),
@@ -217,17 +225,17 @@ ON_CPU = [
     ),
     scoring(50),
     scoring(2000),
-    alone("Adapting", f"cocondenser adapt {ENCODE} {{output}}", model=MINILM, input="400 passages", sizes=(400, 1)),
+    alone("Adapting", f"cocondenser adapt {ENCODE} {{output}}", **SMALL_COLLECTION),
+    alone("Hybrid evaluation", "cocondenser evaluate --model {model} --data {data} --hybrid", **SMALL_COLLECTION),
     alone("`--help`", "cocondenser --help", 0.3),
-    alone("A usage error", "cocondenser pretrain --model m --corpus c --output o --save-stepz 3", 0.3, status=2),
+    alone("A usage error", "cocondenser pretrain --model m --corpus {data} --output o --save-stepz 3", 0.3, status=2),
 ]
 
 ON_GPU = [
     pretraining("cocondenser", BASE, 2048, (128, 256), 3),
     pretraining("cocondenser", BASE, 2048, (256,), 3, note=", compiled", torch_compile=True),
-    pretraining("cotmae", BASE, 512, (256,)),
+    pretraining("cocondenser", BASE, 2048, (), 0, note=", full-length spans", full_length=True),
     finetuning("Fine-tuning update", BASE, 128, (0, 16384), 3.5),
     finetuning("Fine-tuning update", BASE, 1024, (256, 32768), 3.5),
     passages(BASE, 10_000, (128, 512)),
-    single_queries(BASE),
 ]

@@ -37,6 +37,8 @@ class Workload:
         texts = {f"{document.title} {document.text}".strip(): asked.get(document.id) for document in documents}
         self.pool = [(query or _opening(text), text) for text, query in texts.items() if len(text.split()) >= 8]
         Random(0).shuffle(self.pool)
+        if data is None:  # two docstrings are about as long as a passage
+            self.pool = [(query, f"{text} {self.pool[n - 1][1]}") for n, (query, text) in enumerate(self.pool)]
 
     def pairs(self, count: int) -> list[tuple[str, str]]:
         """Queries with their documents. Past the collection's size, halves of two documents make a new one."""
