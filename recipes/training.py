@@ -20,7 +20,7 @@ from .output import RunFolder
 # Options that say how a run is carried out, and not what it learns. They may change when it is resumed.
 OPERATIONAL = (
     *("save_", "logging_", "log_", "eval_", "dataloader_", "ddp_", "report_to", "run_name", "disable_tqdm"),
-    *("memory_gb", "chunk_tokens", "use_cpu", "activation_checkpointing", "gradient_checkpointing"),
+    *("memory_gb", "chunk_tokens", "use_cpu", "torch_compile", "activation_checkpointing", "gradient_checkpointing"),
     *("push_to_hub", "hub_", *CARD_OPTIONS),
 )
 

@@ -33,7 +33,8 @@ def with_precision(
 
     check_precision(precision)
     if precision is None:
-        precision = "bf16" if device_of(model).type == "cuda" and gpu_has_bf16() else "fp32"
+        suits_bf16 = _device_of(model).type == "cuda" and gpu_has_bf16() and len(passages) >= SAMPLE_SIZE
+        precision = "bf16" if suits_bf16 else "fp32"
     if precision == "fp32":
         return model
     if precision == "int8" and not _runs_int8(model):
@@ -74,7 +75,7 @@ def texts_of(documents: Sequence[Document]) -> list[str]:
     return [f"{document.title} {document.text}" for document in documents]
 
 
-def device_of(model: Any) -> Any:
+def _device_of(model: Any) -> Any:
     return next(model.parameters()).device
 
 
@@ -83,14 +84,14 @@ def precision_of(model: Any) -> str:
 
 
 def lowered(model: Any, precision: str) -> Any:
-    """Unchecked. The copy shares the model's weights, and saves them in fp32."""
+    """Unchecked. The copy saves its weights in fp32. In bf16 it shares them with the model."""
     from .quantisation import quantise_layers
 
     if precision in ("fp32", precision_of(model)) or (precision == "int8" and not _runs_int8(model)):
         return model
     if getattr(model, "tuning", None):
         model = model.tuning.merged(model)
-    shared = [*model.parameters(), *model.buffers(), model.tokenizer, model.text]
+    shared = [model.tokenizer, *([*model.parameters(), *model.buffers()] if precision == "bf16" else [])]
     own = copy.deepcopy(model, {id(part): part for part in shared}).eval()
     own.precision = precision
     if precision == "int8":
@@ -102,4 +103,4 @@ def _runs_int8(model: Any) -> bool:
     import torch
 
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return device_of(model).type == "cpu" and is_x86 and torch.backends.mkldnn.is_available()
+    return _device_of(model).type == "cpu" and is_x86 and torch.backends.mkldnn.is_available()

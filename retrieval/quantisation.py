@@ -39,7 +39,7 @@ def _largest_weight() -> int:
 
 
 class Int8Linear(nn.Linear):
-    """Keeps its fp32 weights, which are what is saved, and what is used wherever gradients are."""
+    """For inference alone. It keeps its fp32 weights, which are what is saved."""
 
     def quantise(self) -> None:
         weight = self.weight.detach().float()
@@ -48,9 +48,7 @@ class Int8Linear(nn.Linear):
         self.product, self.sums = _Int8Product(whole, scales), whole.sum(dim=1) * scales
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if torch.is_grad_enabled():
-            return super().forward(input)
-        tokens = input.reshape(-1, self.in_features)
+        tokens = input.detach().reshape(-1, self.in_features).float()
         lows, highs = tokens.amin(dim=1, keepdim=True).clamp_(max=0), tokens.amax(dim=1, keepdim=True).clamp_(min=0)
         steps = highs.sub_(lows).div_(STEPS).clamp_(min=1e-20)
         zeros = lows.div_(steps).floor_().neg_()
@@ -62,7 +60,7 @@ class Int8Linear(nn.Linear):
 
 def quantise_layers(model: nn.Module) -> None:
     """Embeddings, projections and heads stay in fp32: they cost little, and decide much."""
-    for layers in model.modules():
+    for layers in model.requires_grad_(False).modules():
         for module in layers.modules() if isinstance(layers, nn.ModuleList) else ():
             if type(module) is nn.Linear:
                 module.__class__ = Int8Linear

@@ -44,7 +44,7 @@ def tiny_collection(tmp_path_factory):
 
 @pytest.fixture
 def hub(tmp_path):
-    from hub_server import running_hub
+    from hub_client import running_hub
 
     with running_hub(tmp_path / "cache") as hub:
         yield hub

@@ -7,7 +7,7 @@ import sys
 import pyarrow.parquet as pq
 import pytest
 import torch
-from every_class import build
+from every_class import build, trainer_for
 from plain import relative_error
 from tiny import FAMILIES, make_texts, stored_weights
 
@@ -70,6 +70,17 @@ def test_an_int8_vector_does_not_depend_on_its_neighbours(retriever):
         torch.testing.assert_close(
             layer(torch.ones_like(tokens))[0], layer.weight.sum(1) + layer.bias, atol=0.02, rtol=0
         )
+
+
+def test_an_int8_copy_stands_apart_from_training(retriever, tmp_path):
+    model = DenseRetriever.from_backbone(retriever)
+    quantised = with_precision(model, "int8", TEXTS)
+    before = quantised.encode_passages(TEXTS)
+    trainer_for(model, tmp_path).train()
+    assert torch.equal(quantised.encode_passages(TEXTS), before)
+    assert relative_error(model.encode_passages(TEXTS), before) > 0.05
+    with pytest.raises(InputError, match="a copy for inference in int8"):
+        trainer_for(quantised, tmp_path)
 
 
 def test_sums_do_not_overflow_on_processors_without_vnni():

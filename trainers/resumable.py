@@ -62,6 +62,8 @@ class ResumableTrainer(PublishingTrainer):
     def __init__(self, model: Any, args: CachedTrainingArguments, **kwargs: Any) -> None:
         if not hasattr(model, "plan_chunks"):
             raise InputError(f"{type(model).__name__} cannot be trained here; pass a cocondenser model, unwrapped.")
+        if model.precision != "fp32":
+            raise InputError(f"This is a copy for inference in {model.precision}; train the model that it was made of.")
         if args.n_gpu > 1:
             logger.warning("Training on one of %d GPUs; start with `accelerate launch` to use all.", args.n_gpu)
             args._n_gpu = 1

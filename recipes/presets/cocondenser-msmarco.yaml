@@ -1,4 +1,4 @@
-# coCondenser (Gao and Callan, 2022), from a Condenser checkpoint with its head. Add --fp16 or --bf16.
+# coCondenser (Gao and Callan, 2022), from a Condenser checkpoint with its head.
 # The authors' script for cutting spans is lost; sentences are packed as for Condenser.
 objective: cocondenser
 paper_corpus: {name: "MS MARCO's documents (msmarco-docs.tsv), not its passages", least_documents: 1000000, least_mean_words: 150}

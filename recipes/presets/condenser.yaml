@@ -1,4 +1,4 @@
-# Condenser (Gao and Callan, 2021), from bert-base-uncased. The authors train in fp16: add --fp16 or --bf16.
+# Condenser (Gao and Callan, 2021), from bert-base-uncased. The authors train in fp16, which --fp16 selects.
 objective: condenser
 paper_corpus: {name: English Wikipedia and BookCorpus, least_documents: 1000000}
 batch_size: 1024

@@ -1,4 +1,4 @@
-# CoT-MAE (Wu et al., 2023), from bert-base-uncased. Its best model took --max-steps 1200000. Add --fp16 or --bf16.
+# CoT-MAE (Wu et al., 2023), from bert-base-uncased. Its best model took --max-steps 1200000.
 objective: cotmae
 paper_corpus: {name: "MS MARCO's documents (msmarco-docs.tsv), not its passages", least_documents: 1000000, least_mean_words: 150}
 batch_size: 512

@@ -1,5 +1,5 @@
 # coCondenser's two rounds on MS MARCO passages (Gao and Callan, 2022), as in the authors' Tevatron example.
-# The published figures use RocketQA's corpus, which has titles (--titles-file). Add --fp16 or --bf16.
+# The published figures use RocketQA's corpus, which has titles (--titles-file).
 # Departures: with --data, round one's negatives are BM25's own top 30, where the authors sample the official
 # triples (give such rows, one per query, as --train); mining also passes over copies of a positive; a query's
 # positives rotate in a shuffled order; the last batch of an epoch may be larger than the others.
