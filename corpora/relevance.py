@@ -25,6 +25,7 @@ def _searchable(text: str) -> str:
     return spaced_tokens(_UNSPACED.sub(r" \g<0> ", text))
 
 
+@lru_cache(maxsize=2**14)
 def passage_key(passage: Document) -> int:
     """Equal for texts that differ at most in case and spacing, whatever their ids."""
     return content_key(" ".join((passage.text or passage.title).lower().split()).encode())

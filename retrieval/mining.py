@@ -6,7 +6,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 from pathlib import Path
 from random import Random
@@ -75,6 +75,7 @@ class DenseSearch:
     def prepare(self, work: Path) -> None:
         index = build_index(self.encoder, iter(self.corpus), work / "index", kind="exact", precision=self.precision)
         self._shards = Shards(index.folder, read_finished(index.folder).parts)
+        self._document = lru_cache(2**14)(self._shards.document)  # the same hits come up for many queries
 
     def rank(self, queries: Sequence[str], top_k: int) -> Iterator[Iterable[tuple[int, str]]]:
         rankings = rank_exactly(encode_queries(self.encoder, queries), self._shards.blocks(), top_k)
@@ -84,7 +85,7 @@ class DenseSearch:
         return hit[1]
 
     def document(self, hit: tuple[int, str]) -> Document:
-        return self._shards.document(hit[0])
+        return self._document(hit[0])
 
 
 def search_in_blocks(

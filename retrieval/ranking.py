@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import torch
 
 SCORES_AT_ONCE = 1 << 23
-MANY_QUERIES = 64  # from which the product, and not reading the vectors, takes the time
+FEW_QUERIES = 16  # below which it is quicker to stream the vectors past the queries
 
 Ranking: TypeAlias = dict[int, float]
 """One query's hits, best first: each document's row in the corpus, and its score."""
@@ -71,13 +71,14 @@ def largest(scores: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _scores(queries: torch.Tensor, block: Block) -> torch.Tensor:
-    """In fp32, even inside a trainer's mixed precision."""
+    """In fp32, even inside a trainer's mixed precision. NumPy's threads would spin on, and slow the encoder."""
     import torch
 
     from ..modeling_cocondenser.kernels import product
 
+    vectors = torch.from_dlpack(block.vectors).to(queries.device)
     with torch.autocast(queries.device.type, enabled=False):
-        return product(queries, torch.from_dlpack(block.vectors).to(queries.device))
+        return product(vectors, queries).T if len(queries) < FEW_QUERIES else product(queries, vectors)
 
 
 def _best_on_cpu(
@@ -85,7 +86,7 @@ def _best_on_cpu(
 ) -> tuple[np.ndarray, np.ndarray]:
     """A score at or below its query's floor may be left out, and -inf then fills its place."""
     # On a CPU, NumPy selects several times as fast as torch.topk.
-    scores = queries.numpy() @ block.vectors.T if len(queries) < MANY_QUERIES else _scores(queries, block).numpy()
+    scores = _scores(queries, block).numpy()
     if scores.shape[1] > block.documents:
         scores = np.maximum.reduceat(scores, block.offsets[:-1], axis=1)
     if floors is None:

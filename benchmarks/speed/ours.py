@@ -1,6 +1,7 @@
 """Our side of each row, through the Python interface. Training is timed inside its `Trainer`, data included."""
 
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from random import Random
@@ -141,10 +142,23 @@ class RandomVectors(modeling.DenseRetriever):
         return torch.rand(len(ids), self.dimension) - 0.5
 
 
+def encode_and_search(job: Job, turns: Turns) -> None:
+    model, queries = _ranker(job), job.texts("queries")
+    stored = {"encode_tokens": lambda ids: torch.rand(len(ids), model.dimension) - 0.5, "progress": False}
+    index = retrieval.build_index(model, _numbered(job.options["passages"]), job.path("index"), **stored)
+    for _ in turns:
+        for query in queries:
+            index.search(query)
+
+
+def _numbered(count: int) -> Iterator[dict[str, str]]:
+    return ({"id": f"d{row}", "text": f"passage {row}"} for row in range(count))
+
+
 def search(job: Job, turns: Turns) -> None:
     model, passages, queries = _ranker(job), job.options["passages"], dict(enumerate(job.texts("queries")))
     model.__class__ = RandomVectors
-    corpus = ({"id": f"d{row}", "text": f"passage {row}"} for row in range(passages))
+    corpus = _numbered(passages)
     kind = job.options["kind"]
     settings = {name: job.options[name] for name in ("ef_search", "nprobe") if name in job.options}
     retrieval.build_index(model, corpus, job.path("index"), kind=kind, search_settings=settings, progress=False)

@@ -133,6 +133,18 @@ def bm25(job: Job, turns: Turns) -> None:
         _as_run(*index.retrieve(bm25s.tokenize(queries, **options), k=min(100, len(texts)), show_progress=False))
 
 
+def encode_and_search(job: Job, turns: Turns, batch_size: int) -> None:
+    import faiss
+    import numpy as np
+
+    model = _model(job)
+    index = faiss.IndexFlatIP(model.get_embedding_dimension())
+    index.add(np.random.default_rng(0).random((job.options["passages"], index.d), np.float32) - 0.5)
+    for queries in shares(turns, job.texts("queries")):
+        for query in queries:
+            index.search(model.encode_query([query], batch_size=batch_size), 10)
+
+
 def search(job: Job, turns: Turns, kind: str) -> None:
     import faiss
     import numpy as np

@@ -79,7 +79,7 @@ def inference(
     mine = partial(getattr(ours, function), **{"precision": precision} if precision else {})
     settings = {f"batches of {size}": partial(getattr(peers, function), batch_size=size) for size in batches}
     options = ({} if model == CROSS else {"max_length": 220 if options.get("ranker") else 256}) | options
-    needs = ("sentence_transformers", *["datasets"] * (function == "mine"))
+    needs = ("sentence_transformers", *{"mine": ["datasets"], "encode_and_search": ["faiss"]}.get(function, []))
     return Row(work, model, input, mine, ST, settings, target, sizes, options, precision, needs)
 
 
@@ -197,6 +197,16 @@ ON_CPU = [
     mining(SMALL, 1000, 1000, (8, 32)),
     headline("Mining", mining(MINILM, 250, 100, (4, 16))),
     inference("Evaluating a model", "evaluate", SMALL, "500 queries, 1,000 passages", (1000, 500), (8, 32), 1),
+    inference(
+        "Encoding and search",
+        "encode_and_search",
+        MINILM,
+        "20 queries, singly, 50,000 vectors",
+        (1, 20),
+        (1,),
+        1,
+        passages=50_000,
+    ),
     searching("exact", 10_000, 20, singly=True),
     searching("exact", 100_000, 20, singly=True),
     searching("exact", 100_000, 256),
