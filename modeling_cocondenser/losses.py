@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from .kernels import product, weight_gradient
 from .layout import send
+from .products import product, weight_gradient
 
 IGNORED = -100
 NO_KEY = -1

@@ -12,9 +12,9 @@ from torch.nn import functional
 
 from .base import Batch, Encoded
 from .errors import InputError
-from .kernels import linear, product
 from .layout import Layout
 from .losses import block_scale
+from .products import linear, product
 from .ranking import Window, full_precision, side_of
 from .text import Side
 from .towers import Ranker, SidesConfig

@@ -127,7 +127,9 @@ class MonoBertRanker(Ranker):
         return self._assemble(pairs, False) | {"is_positive": is_positive}, sources
 
     def encode_chunk(self, batch: Batch, layout: Layout) -> Encoded:
-        return Encoded(full_precision(self.head(self.states(batch, layout, layout.starts))))
+        states = self.states(batch, layout, layout.starts).to(self.dtype)
+        with torch.autocast(states.device.type, enabled=False):  # in bf16, close scores would tie
+            return Encoded(full_precision(self.head(states)))
 
     def _own_scores(self, vectors: torch.Tensor, labels: Batch) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         return torch.arange(len(vectors)), labels["is_positive"], vectors[:, 0]

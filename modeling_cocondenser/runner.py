@@ -13,8 +13,9 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from .kernels import add_and_normalise, attention, dropout, linear, shared_input
+from .kernels import add_and_normalise, attention, dropout, shared_input
 from .layout import Layout, Reads, Rectangle
+from .products import linear
 
 BERT_SHAPED = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
 

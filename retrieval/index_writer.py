@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -117,10 +118,9 @@ class IndexWriter:
             manifest.write(self._folder)
             return manifest
         manifest = Manifest.read(self._folder)
-        manifest.refuse_changes(
-            self._folder, record, split_long, self._precision, None
-        )  # before the corpus, which is slow to read
-        manifest.refuse_changes(self._folder, record, split_long, self._precision, scan(self._reading(documents)))
+        refuse_changes = partial(manifest.refuse_changes, self._folder, record, split_long, self._precision)
+        refuse_changes(None)  # before the corpus, which is slow to read
+        refuse_changes(scan(self._reading(documents)))
         if record != manifest.encoder:
             logger.info(f"The index keeps its copy of {manifest.encoder.name}. `search --model` uses another.")
         return manifest

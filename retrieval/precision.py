@@ -33,8 +33,8 @@ def with_precision(
 
     check_precision(precision)
     if precision is None:
-        suits_bf16 = _device_of(model).type == "cuda" and gpu_has_bf16() and len(passages) >= SAMPLE_SIZE
-        precision = "bf16" if suits_bf16 else "fp32"
+        is_on_gpu = gpu_has_bf16() and hasattr(model, "precision") and _device_of(model).type == "cuda"
+        precision = "bf16" if is_on_gpu and len(passages) >= SAMPLE_SIZE else "fp32"
     if precision == "fp32":
         return model
     if precision == "int8" and not _runs_int8(model):

@@ -10,7 +10,7 @@ import functools
 import torch
 from torch import nn
 
-from ..modeling_cocondenser.kernels import limit_kernel_caches
+from ..modeling_cocondenser.products import limit_kernel_caches
 
 STEPS = 254  # across a token's range. The 256th level is room for putting zero on a level
 ROUNDER = 1.5 * 2**23  # added to a float, it leaves the nearest whole number in the lowest byte

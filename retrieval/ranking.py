@@ -74,7 +74,7 @@ def _scores(queries: torch.Tensor, block: Block) -> torch.Tensor:
     """In fp32, even inside a trainer's mixed precision. NumPy's threads would spin on, and slow the encoder."""
     import torch
 
-    from ..modeling_cocondenser.kernels import product
+    from ..modeling_cocondenser.products import product
 
     vectors = torch.from_dlpack(block.vectors).to(queries.device)
     with torch.autocast(queries.device.type, enabled=False):

@@ -1,4 +1,5 @@
 import math
+import random
 from collections import Counter
 
 import pytest
@@ -7,6 +8,7 @@ import pytrec_eval
 from cocondenser.corpora import Document, open_collection
 from cocondenser.modeling_cocondenser.errors import InputError
 from cocondenser.retrieval import BM25, retrieve
+from cocondenser.retrieval.bm25 import Analyzer
 
 
 def documents_of(*texts):
@@ -89,3 +91,11 @@ def test_one_set_of_defaults_matches_bm25_tuned_to_each_language(real_data, name
     values = pytrec_eval.RelevanceEvaluator(qrels, {"ndcg_cut.10", "recall.100"}).evaluate(run).values()
     means = [sum(value[measure] for value in values) / len(qrels) for measure in ("ndcg_cut_10", "recall_100")]
     assert means == pytest.approx(REFERENCE[name], abs=0.01)
+
+
+def test_ascii_text_has_the_terms_that_it_has_beside_other_characters():
+    rng, analyzer = random.Random(0), Analyzer()
+    pieces = [*map(chr, range(128)), *["The ", "Running", " it's", "a_b", " "] * 10]
+    for _ in range(300):
+        text = "".join(rng.choices(pieces, k=30))
+        assert list(analyzer.terms(text)) == list(analyzer.terms(f"{text} —"))

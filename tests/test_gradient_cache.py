@@ -8,7 +8,7 @@ from devices import DEVICES
 from plain import LOSSES, gradient_of, plain_step, relative_error
 from tiny import FAMILIES, make_batch, make_model
 
-from cocondenser.modeling_cocondenser import kernels, losses
+from cocondenser.modeling_cocondenser import kernels, losses, products
 from cocondenser.modeling_cocondenser.losses import IGNORED
 from cocondenser.trainers import GradientCache
 
@@ -71,7 +71,7 @@ def test_many_blocks_of_rows_scores_and_logits_are_exact(tiny_backbone, objectiv
 def test_both_matrix_libraries_are_exact(tiny_backbone, onednn, monkeypatch):
     if onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("this build of torch has no oneDNN")
-    monkeypatch.setattr(kernels, "prefers_onednn", lambda: onednn)
+    monkeypatch.setattr(products, "prefers_onednn", lambda: onednn)
     model = make_model("cocondenser", tiny_backbone)
     assert_exact("cocondenser", model, make_batch("cocondenser", model, documents=30), chunk_tokens=10**6)
 

@@ -61,6 +61,11 @@ def test_every_class_gives_nearly_its_fp32_scores(tiny_backbone, kind, precision
     assert 0 < relative_error(lowered(model, precision).score(QUERIES, TEXTS), model.score(QUERIES, TEXTS)) < 0.05
 
 
+def test_a_cross_encoders_bf16_scores_are_not_rounded_to_bf16(tiny_backbone):
+    scores = lowered(build("monobert", tiny_backbone), "bf16").score(QUERIES, TEXTS)
+    assert (scores != scores.bfloat16()).all()
+
+
 def test_an_int8_vector_does_not_depend_on_its_neighbours(retriever):
     model = with_precision(DenseRetriever.from_backbone(retriever), "int8", TEXTS)
     layer = next(module for module in model.modules() if isinstance(module, Int8Linear))

@@ -22,7 +22,7 @@ class StepAbandoned(Exception):
     """All processes gave up the step, because one of them was told to stop."""
 
 
-class MemoryExhausted(Exception):
+class MemoryExhausted(torch.OutOfMemoryError):
     """All processes gave up the step, because one of them ran out of memory. Gradients are partly added."""
 
 
@@ -150,4 +150,4 @@ class GradientCache:
         if interruptions.any():
             raise StepAbandoned
         if exhaustions.any():
-            raise MemoryExhausted
+            raise MemoryExhausted("A process ran out of memory; zero the gradients, call `shrink` and repeat the step.")

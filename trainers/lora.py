@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from ..modeling_cocondenser.errors import InputError
-from ..modeling_cocondenser.kernels import dropout, weighted
+from ..modeling_cocondenser.kernels import dropout
+from ..modeling_cocondenser.products import weighted
 
 ADAPTER = "default"
 # The attention projections' names, by the ending that tells a family apart.

@@ -9,7 +9,7 @@ import torch
 from ..modeling_cocondenser.base import ChunkedModel
 
 # Past these sizes a chunk is no faster: on a CPU its states fall out of the processor's cache.
-CPU_CHUNK_STATES = 2**21
+CPU_CHUNK_STATES, CPU_CHUNK_TOKENS = 2**21, 2**13
 GPU_CHUNK_TOKENS = 2**16
 SMALLEST_CHUNK = 256
 
@@ -46,6 +46,8 @@ def activation_bytes(model: ChunkedModel, memory_gb: float | None) -> float:
 def chunk_tokens_for(model: ChunkedModel, memory_bytes: float) -> int:
     """A power of two, so that small changes in free memory do not change a run's dropout."""
     on_cpu = model.device.type == "cpu"
-    fastest = CPU_CHUNK_STATES // model.encoder.config.hidden_size if on_cpu else GPU_CHUNK_TOKENS
+    fastest = (
+        min(CPU_CHUNK_TOKENS, CPU_CHUNK_STATES // model.encoder.config.hidden_size) if on_cpu else GPU_CHUNK_TOKENS
+    )
     fitting = int(memory_bytes / 2 / model.graph_bytes_per_token(model.settings.passage_max_length))
     return 2 ** (max(SMALLEST_CHUNK, min(fastest, fitting)).bit_length() - 1)

@@ -18,7 +18,7 @@ from cocondenser.corpora import read_documents
 from cocondenser.corpora.pretraining import PretrainingData
 from cocondenser.corpora.samplers import SAMPLERS
 from cocondenser.corpora.spans import window
-from cocondenser.modeling_cocondenser import kernels
+from cocondenser.modeling_cocondenser import products
 from cocondenser.modeling_cocondenser.text import Tokens
 from cocondenser.recipes.plans import RANKERS
 from cocondenser.retrieval.reranking import load_ranker
@@ -34,7 +34,7 @@ class FullLengthSampler(SAMPLERS["cocondenser"]):
 
 def without_onednn(contender: race.Contender, job: Job, turns: Turns) -> None:
     """As on processors where oneDNN is no quicker. Commands are not affected."""
-    kernels.prefers_onednn = lambda: False
+    products.prefers_onednn = lambda: False
     contender(job, turns)
 
 
