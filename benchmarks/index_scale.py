@@ -1,4 +1,4 @@
-"""Index and search a million 768-dimensional vectors: peak memory, speed against bare FAISS, and growth with size.
+"""Index and search a million 768-dimensional vectors: peak memory, and growth with size.
 
 Random vectors stand in for the encoder's, whose cost would hide the index's own. Reading, tokenising and
 storing are real. Each size runs in a fresh process, so that its peak memory is its own.
@@ -12,7 +12,6 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import torch
 
@@ -30,14 +29,13 @@ class RandomVectors(DenseRetriever):
 
 
 def timed(work, repeats=3):
-    """The result and the best time. Every repeat draws the same vectors."""
+    """The best time."""
     seconds = []
     for _ in range(repeats):
-        torch.manual_seed(1)
         start = time.perf_counter()
-        result = work()
+        work()
         seconds.append(time.perf_counter() - start)
-    return result, min(seconds)
+    return min(seconds)
 
 
 def measure(model_name: str, passages: int, query_count: int) -> dict:
@@ -46,35 +44,19 @@ def measure(model_name: str, passages: int, query_count: int) -> dict:
     corpus = ({"id": f"d{number}", "text": f"passage number {number}"} for number in range(passages))
     queries = {str(number): "query" for number in range(query_count)}
     with tempfile.TemporaryDirectory() as folder:
-        _, index_seconds = timed(lambda: build_index(model, corpus, folder, progress=False), repeats=1)
+        index_seconds = timed(lambda: build_index(model, corpus, folder, progress=False), repeats=1)
         index = Index.open(folder, model)
-        run, search_seconds = timed(lambda: index.search_many(queries, TOP_K))
-        _, one_query_seconds = timed(lambda: index.search("query"))
+        search_seconds = timed(lambda: index.search_many(queries, TOP_K))
+        one_query_seconds = timed(lambda: index.search("query"))
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        torch.manual_seed(1)
-        rows, faiss_seconds = search_with_faiss(Path(folder), model.encode_queries(list(queries.values())))
-    shared = sum(len(hits.keys() & {f"d{row}" for row in best}) for hits, best in zip(run.values(), rows, strict=True))
     return {
         "passages": passages,
         "index_seconds": index_seconds,
         "search_seconds": search_seconds,
         "one_query_seconds": one_query_seconds,
-        "faiss_seconds": faiss_seconds,
-        "agreement_with_faiss": shared / rows.size,
         "peak_bytes": peak,
         "vector_bytes": passages * DIMENSION * 4,
     }
-
-
-def search_with_faiss(folder: Path, queries: torch.Tensor):
-    import faiss
-    import pyarrow as pa
-
-    flat = faiss.IndexFlatIP(DIMENSION)
-    for path in sorted(folder.glob("parts/*/*.vectors.arrow")):
-        with pa.ipc.open_file(path) as file:
-            flat.add(file.get_batch(0)["vectors"].values.values.to_numpy().reshape(-1, DIMENSION))
-    return timed(lambda: flat.search(queries.numpy(), TOP_K)[1])
 
 
 def main() -> None:
@@ -90,7 +72,6 @@ def main() -> None:
         )
     ratios = {
         "peak_memory_over_vectors": large["peak_bytes"] / large["vector_bytes"],
-        "search_time_over_faiss": large["search_seconds"] / large["faiss_seconds"],
         "index_time_for_10x_passages": large["index_seconds"] / small["index_seconds"],
         "search_time_for_10x_passages": large["search_seconds"] / small["search_seconds"],
     }

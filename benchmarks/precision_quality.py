@@ -1,4 +1,4 @@
-"""nDCG@10 in int8 and bf16 beside fp32. The target is a difference of at most 0.005.
+"""nDCG@10 in a lower precision beside fp32. The target is a difference of at most 0.005.
 
     python benchmarks/precision_quality.py COLLECTION [COLLECTION ...]
 

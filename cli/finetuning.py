@@ -7,7 +7,8 @@ from typing import Any
 
 from ..modeling_cocondenser.errors import InputError
 from ..recipes import usage
-from ..recipes.plans import DEPTH, POOL, RANKERS, TUNINGS
+from ..recipes.plans import DEPTH, POOL, RANKERS
+from ..trainers.limits import TUNINGS
 from .columns import add_column_options, columns_from
 from .common import Commands, add_command, given, is_first_process, positive_int, print_json, print_table, whole_number
 from .indexing import add_precision_option

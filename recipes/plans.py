@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..modeling_cocondenser.errors import InputError
+from ..trainers.limits import check_tuning_name
 
 OBJECTIVES = {
     "condenser": "CondenserSampler",
@@ -25,7 +26,6 @@ LAYOUTS = {
     "cotmae": "CoTMAEForPretraining",
     "tevatron": "DenseRetriever",
 }
-TUNINGS = ("full", "prompt", "prefix", "lora", "lora-dense", "ss-prefix", "ss-lora", "query-only")
 POOL, DEPTH = 30, 200  # of mining, as in the coCondenser paper
 DEFAULT_MINUTES = 30.0  # of `adapt`
 
@@ -70,6 +70,5 @@ def tunings_of(option: Any) -> list[str]:
     if not 1 <= len(names) <= 2:
         raise InputError(f"--tuning takes one name, or two in order such as prefix,ss-lora; not {option!r}.")
     for name in names:
-        if name not in TUNINGS:
-            raise InputError(f"--tuning {name} is unknown; choose one or two of {', '.join(TUNINGS)}.")
+        check_tuning_name(name)
     return names

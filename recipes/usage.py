@@ -7,6 +7,7 @@ from typing import Any
 
 from ..model_cards import CARD_OPTIONS, check_license
 from ..modeling_cocondenser import InputError, Settings
+from ..trainers.limits import check_ranges, refuse_unsupported_values
 from .declared import declared
 from .options import flag, merged, options_of, options_of_all, read_config, refuse_unknown, typed
 from .plans import OBJECTIVES, Design, Plan, tunings_of
@@ -113,6 +114,8 @@ def _check_training(options: Mapping[str, Any], owners: list[Any], others: Colle
     owners = [*owners, Settings, declared("..trainers.arguments", "CachedTrainingArguments")]
     refuse_unknown(options, owners, others, job)
     values = options_of_all(owners, options)
+    refuse_unsupported_values(values)
+    check_ranges(values)
     Settings(**options_of(Settings, options))
     check_license(options.get("license"))
     for name in ("output_dir", "resume_from_checkpoint"):

@@ -4,6 +4,7 @@ import contextlib
 import math
 import multiprocessing
 import os
+import shutil
 import signal
 from functools import partial
 
@@ -215,6 +216,7 @@ def test_the_estimate_of_a_graph_is_a_close_upper_bound(backbone_of, device, pre
     assert 0.6 * estimate < sum(size for place, size in held.items() if place not in weights) < estimate
 
 
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 @pytest.mark.parametrize("device", DEVICES)
 def test_compiling_serves_every_shape_and_keeps_the_step_exact(backbone_of, tmp_path, device):
     from torch._dynamo.utils import counters

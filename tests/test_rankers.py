@@ -14,7 +14,8 @@ from cocondenser.modeling_cocondenser import losses as loss_module
 from cocondenser.modeling_cocondenser.losses import triplet_loss
 from cocondenser.recipes.stages import RANKERS
 from cocondenser.retrieval.reranking import load_ranker
-from cocondenser.trainers.tuning import TUNINGS, TWO_SIDED
+from cocondenser.trainers.limits import TUNINGS
+from cocondenser.trainers.tuning import TWO_SIDED
 
 HYBRIDS = ("prefix,lora", "lora,prefix", "prefix,ss-lora", "ss-lora,prefix")
 CASES = [

@@ -28,6 +28,8 @@ MISTAKES = {
     f"{PRETRAIN} --learning-rate nan": "above 0",
     f"{PRETRAIN} --max-minutes 0": "above 0",
     f"{PRETRAIN} --seed -1": "at least 0",
+    f"{PRETRAIN} --dropout 2": "below 1",
+    f"{PRETRAIN} --deepspeed zero.json": "is not supported",
     f"{PRETRAIN} --objective foo": "invalid choice",
     f"{PRETRAIN} --objective crop --mask-rate 0.1": "not an option of the crop objective",
     f"{PRETRAIN} --pooling max": "cls or mean",
@@ -160,7 +162,5 @@ def test_a_class_with_a_base_in_another_file_is_imported(monkeypatch, tmp_path):
 
 def test_the_choices_are_those_that_training_has():
     from cocondenser.corpora.samplers import SAMPLERS
-    from cocondenser.trainers.tuning import TUNINGS
 
     assert {objective: sampler.__name__ for objective, sampler in SAMPLERS.items()} == plans.OBJECTIVES
-    assert TUNINGS == plans.TUNINGS

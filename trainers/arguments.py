@@ -12,20 +12,9 @@ from ..model_cards.publishing import MAIN, check_destination
 from ..modeling_cocondenser.errors import InputError
 from ..modeling_cocondenser.kernels import gpu_has_bf16
 from .feeding import spare_workers
+from .limits import UNSUPPORTED, check_ranges, refuse_unsupported_values
 
 REPLICATED = ("NO", "MULTI_CPU", "MULTI_GPU")
-UNSUPPORTED = {
-    "fsdp": "the gradient cache needs whole weights on each process",
-    "deepspeed": "the gradient cache needs whole weights on each process",
-    "parallelism_config": "the gradient cache needs whole weights on each process",
-    "auto_find_batch_size": "any batch size fits, because the gradient cache cuts it into chunks",
-    "torch_compile_mode": "chunks change shape at every step, which rules out CUDA graphs and tuning by shape",
-    "use_liger_kernel": "layers are run through their stock submodules",
-    "neftune_noise_alpha": "the objectives do not add noise to embeddings",
-    "label_smoothing_factor": "the objectives do not smooth their labels",
-    "enable_jit_checkpoint": "a signal already saves a checkpoint",
-    "save_only_model": "a checkpoint without its optimiser cannot be resumed",
-}
 
 
 @dataclass
@@ -72,26 +61,13 @@ class CachedTrainingArguments(TrainingArguments):
         if self.dataloader_num_workers is None:
             self.dataloader_num_workers = 0 if self.use_cpu else spare_workers()
         refuse_unsupported(self)
-        for name in ("batch_size", "max_minutes", "save_minutes", "chunk_tokens", "learning_rate", "num_train_epochs"):
-            if (value := getattr(self, name)) is not None and not value > 0:
-                raise InputError(f"{name}={value} must be above 0.")
-        for name in ("memory_gb", "head_warmup", "embedding_rate_factor", "head_learning_rate", "seed"):
-            if (value := getattr(self, name)) is not None and not value >= 0:
-                raise InputError(f"{name}={value} must not be negative.")
-        if self.dropout is not None and not 0 <= self.dropout < 1:
-            raise InputError(f"dropout={self.dropout} must be at least 0 and below 1.")
-        if self.max_steps == 0 or self.max_steps < -1:
-            raise InputError(f"max_steps={self.max_steps} must be at least 1.")
+        check_ranges(vars(self))
         self.license = check_license(self.license)
         super().__post_init__()
 
 
 def refuse_unsupported(args: TrainingArguments) -> None:
-    for name, reason in UNSUPPORTED.items():
-        if getattr(args, name, None):
-            raise InputError(f"{name} is not supported: {reason}.")
-    if args.torch_compile_backend not in (None, "inductor"):
-        raise InputError(f"torch_compile_backend={args.torch_compile_backend} is not supported; leave it out.")
+    refuse_unsupported_values(vars(args))
     if args.push_to_hub:
         if not args.hub_model_id:
             raise InputError("--push-to-hub needs --hub-model-id OWNER/NAME.")

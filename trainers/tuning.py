@@ -11,10 +11,10 @@ from ..modeling_cocondenser.errors import InputError
 from ..modeling_cocondenser.modeling_towers import TowerRetriever
 from ..modeling_cocondenser.runner import is_bert_shaped
 from ..modeling_cocondenser.towers import SIDES, Table, Towers
+from .limits import check_tuning_name
 from .lora import add_lora, merge_lora, projection_names, share_lora
 from .virtual_tokens import Generated, like_word_embeddings, network
 
-TUNINGS = ("full", "prompt", "prefix", "lora", "lora-dense", "ss-prefix", "ss-lora", "query-only")
 TWO_SIDED = ("ss-prefix", "ss-lora", "query-only")
 
 
@@ -66,8 +66,7 @@ def check_tunings(model: Any, names: list[str], options: TuningOptions) -> None:
     present = {name.rpartition("_")[2] for name in getattr(model, "virtual", ())}
     for name in names:
         kind = name.removeprefix("ss-")
-        if name not in TUNINGS:
-            raise InputError(f"--tuning {name} is unknown; choose one or two of {', '.join(TUNINGS)}.")
+        check_tuning_name(name)
         if not model.is_bi_encoder and (name in TWO_SIDED or options.untied):
             raise InputError("monoBERT reads query and passage together, so its sides cannot be tuned apart.")
         if options.untied and name != "full":

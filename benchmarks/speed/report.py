@@ -62,8 +62,8 @@ def draw_chart(results: list[Result], path: str) -> None:
     bars = axes.barh(labels, list(map(speedup, shown)), color="#2a6fb0")
     axes.bar_label(bars, fmt="%.1fx", padding=3)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set_xlabel("Speed against sentence-transformers (pre-training: the authors' algorithm)", fontsize=9)
-    axes.margins(x=0.08, y=0.02)
+    figure.supxlabel("Speed against sentence-transformers (pre-training: the authors' algorithm)", fontsize=9)
+    axes.margins(x=0.1, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
+    with matplotlib.rc_context({"svg.hashsalt": "speed"}):
         figure.savefig(path, metadata={"Date": None} if path.endswith(".svg") else None)
