@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..modeling_cocondenser.errors import InputError
+from ..modeling_cocondenser.settings import PRECISIONS
 from .columns import add_column_options, columns_from
 from .common import Commands, add_command, given, is_first_process, positive_int, print_json, print_table
 
@@ -62,7 +63,7 @@ def add_hybrid_options(parser: argparse._ActionsContainer) -> None:
 def add_precision_option(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--precision",
-        choices=["fp32", "bf16", "int8"],
+        choices=PRECISIONS,
         help="int8 is the quickest on a CPU; it is first checked against fp32 (default: bf16 on a GPU, else fp32)",
     )
 

@@ -93,11 +93,9 @@ def attention(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, visible: torch.Tensor | None, rate: float
 ) -> torch.Tensor:
     """Attention over (rows, heads, positions, size). Every query must see at least one key."""
-    if queries.is_cuda:
-        with sdpa_kernel(SHAPE_FREE_ATTENTION):
-            return functional.scaled_dot_product_attention(queries, keys, values, attn_mask=visible, dropout_p=rate)
     if not rate or queries.device.type != "cpu":
-        return functional.scaled_dot_product_attention(queries, keys, values, attn_mask=visible, dropout_p=rate)
+        with sdpa_kernel(SHAPE_FREE_ATTENTION) if queries.is_cuda else nullcontext():
+            return functional.scaled_dot_product_attention(queries, keys, values, attn_mask=visible, dropout_p=rate)
     scores = (queries * queries.shape[-1] ** -0.5) @ keys.transpose(-1, -2)
     if visible is not None:
         scores += torch.where(visible, 0.0, -torch.inf).to(scores.dtype)

@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 
 from .errors import InputError
 
+PRECISIONS = ("fp32", "bf16", "int8")  # of inference
 FORMAT_VERSION = 1
 
 

@@ -140,7 +140,7 @@ class ApproximateIndex:
         queries = np.ascontiguousarray(queries, np.float32)
         _, found = self._faiss.search(queries, count, params=parameters)
         scores, are_full = self._shards.scores(queries, found), found[:, -1] >= 0  # FAISS pads with -1
-        is_split = self._shards.passages > self._shards.documents
+        is_split = self._shards.is_split
         if not is_split and count > 2 * top_k:
             scores, places = largest(scores, top_k)
             found = np.take_along_axis(found, places, axis=1)

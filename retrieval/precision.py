@@ -11,10 +11,10 @@ import numpy as np
 
 from ..corpora import Document
 from ..modeling_cocondenser.errors import InputError
+from ..modeling_cocondenser.settings import PRECISIONS
 
 logger = logging.getLogger(__name__)
 
-PRECISIONS = ("fp32", "bf16", "int8")
 SAMPLE_SIZE = 16
 FEWEST_SAMPLES = 4
 LARGEST_ERROR = 0.15  # as a share of how much the sample's outputs differ from each other

@@ -70,6 +70,7 @@ class Shards:
         self._document_starts = [0, *accumulate(count for part in parts for count in part.documents)]
         self._passage_starts = [0, *accumulate(count for part in parts for count in part.passages)]
         self.documents, self.passages = self._document_starts[-1], self._passage_starts[-1]
+        self.is_split = self.passages != self.documents  # some document has several passages
 
     def blocks(self) -> Iterator[Block]:
         return (shard.block for shard in self.all)
@@ -128,7 +129,7 @@ class Shards:
 
     def owners(self, passage_rows: np.ndarray) -> np.ndarray:
         """The rows of the documents that the passages were cut from."""
-        if self.passages == self.documents:
+        if not self.is_split:
             return passage_rows
         return self._first_passages.searchsorted(passage_rows, "right") - 1
 

@@ -56,14 +56,17 @@ class CachedTrainingArguments(TrainingArguments):
         # Without this, a launcher's CPU processes would each train alone.
         self.use_cpu: bool = self.use_cpu or not torch.accelerator.is_available()
         if self.bf16 is None:
-            wants_fp16 = self.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION") == "fp16"
-            self.bf16 = not self.use_cpu and not wants_fp16 and gpu_has_bf16()
+            self.bf16 = not self.use_cpu and not _wants_fp16(self) and gpu_has_bf16()
         if self.dataloader_num_workers is None:
             self.dataloader_num_workers = 0 if self.use_cpu else spare_workers()
         refuse_unsupported(self)
         check_ranges(vars(self))
         self.license = check_license(self.license)
         super().__post_init__()
+
+
+def _wants_fp16(args: TrainingArguments) -> bool:
+    return args.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION") == "fp16"
 
 
 def refuse_unsupported(args: TrainingArguments) -> None:
@@ -84,5 +87,5 @@ def refuse_inexact_setup(args: TrainingArguments, distributed_type: DistributedT
         raise InputError(f"{distributed_type.value} is not supported; use one process, several GPUs or several CPUs.")
     if int(os.environ.get("WORLD_SIZE", 1)) != args.world_size:
         raise InputError("Several processes were launched, but they are not connected; on CPUs, set use_cpu=True.")
-    if args.device.type == "cpu" and (args.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION") == "fp16"):
+    if args.device.type == "cpu" and _wants_fp16(args):
         raise InputError("fp16 needs a GPU; on a CPU use bf16.")

@@ -163,7 +163,6 @@ def search(job: Job, turns: Turns) -> None:
     settings = {name: job.options[name] for name in ("ef_search", "nprobe") if name in job.options}
     retrieval.build_index(model, corpus, job.path("index"), kind=kind, search_settings=settings, progress=False)
     ask = partial(retrieval.Index.open(job.path("index"), model).search_many, top_k=100)
-    race.REPORTED["products"] = 2 * len(queries) * passages * model.dimension if kind == "exact" else 0
     for _ in turns:
         for call in [{0: text} for text in queries.values()] if job.options.get("singly") else [queries]:
             ask(call)
